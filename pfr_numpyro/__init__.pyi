@@ -1,0 +1,6 @@
+from . import datasets as datasets
+from . import models as models
+from .errors import ConvergenceWarning as ConvergenceWarning
+from .errors import SamplingError as SamplingError
+from .estimators.loading import load as load
+from .estimators.regressor import PartialFactorRegressor as PartialFactorRegressor

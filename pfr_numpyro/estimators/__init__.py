@@ -1,0 +1,1 @@
+"""The scikit-learn surface: input checks, scaling and answers in the user's units."""

@@ -1,0 +1,122 @@
+"""What the estimators share: run settings, column matching and saving."""
+
+import dataclasses
+import json
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.posterior.labels import decode_labels, encode_labels
+from pfr_numpyro.posterior.storage import PathLike, write_tree
+
+
+def require_count(name: str, value: Any, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+
+
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+
+
+class BayesianEstimator(BaseEstimator):
+    """An estimator whose whole fitted state is ``idata_`` and the labels of its columns.
+
+    A subclass's ``fit`` builds the tree and ends with ``_adopt``. ``load`` takes the same path, so a
+    loaded estimator cannot differ from a fitted one.
+    """
+
+    prior_type: ClassVar[type]
+
+    n_factors: int | str
+    prior: Any
+    standardize: bool
+    num_warmup: int
+    num_samples: int
+    num_chains: int
+    thinning: int
+    dtype: str
+    random_state: Any
+    progress_bar: bool | None
+
+    def save(self, path: PathLike) -> None:
+        """Write the fitted estimator to one netCDF file, which ``load`` and ArviZ both open."""
+        check_is_fitted(self)
+        attrs = {"estimator": type(self).__name__, "parameters": json.dumps(self._plain_parameters())}
+        if self._columns is not None:
+            attrs["columns"] = encode_labels(self._columns)
+        write_tree(self.idata_, attrs, path)
+
+    @classmethod
+    def _from_saved(cls, tree: xr.DataTree) -> Self:
+        parameters = json.loads(tree.attrs.pop("parameters"))
+        if isinstance(parameters["prior"], dict):
+            parameters["prior"] = cls.prior_type(**parameters["prior"])
+        if parameters.get("covariates") is not None:
+            parameters["covariates"] = decode_labels(parameters["covariates"]).tolist()
+        columns = decode_labels(tree.attrs.pop("columns")) if "columns" in tree.attrs else None
+        return cls(**parameters)._adopt(tree, columns)
+
+    def _plain_parameters(self) -> dict[str, Any]:
+        parameters = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in self.get_params().items()
+        }
+        if isinstance(self.prior, self.prior_type):
+            parameters["prior"] = dataclasses.asdict(parameters["prior"])
+        if parameters.get("covariates") is not None:
+            parameters["covariates"] = encode_labels(parameters["covariates"])
+        if not isinstance(self.random_state, Integral):
+            parameters["random_state"] = None
+        return parameters
+
+    def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
+        """Become fitted. The tree's ``constant_data`` group must have a ``feature`` dimension."""
+        self.idata_ = idata
+        self._columns = columns
+        self.n_features_in_ = idata["constant_data"].sizes["feature"]
+        self.__dict__.pop("feature_names_in_", None)
+        if columns is not None and all(isinstance(label, str) for label in columns):
+            self.feature_names_in_ = np.asarray(columns, dtype=object)
+        return self
+
+    @property
+    def _labels(self) -> pd.Index:
+        return pd.RangeIndex(self.n_features_in_) if self._columns is None else self._columns
+
+    def _check_settings(self) -> None:
+        if not (isinstance(self.n_factors, str) and self.n_factors == "auto"):
+            require_count('n_factors, unless "auto",', self.n_factors, 0)
+        require_count("num_warmup", self.num_warmup, 0)
+        for name in ("num_samples", "num_chains", "thinning"):
+            require_count(name, getattr(self, name), 1)
+        require_flag("standardize", self.standardize)
+        if self.dtype not in ("float64", "float32"):
+            raise ValueError(f'dtype must be "float64" or "float32", not {self.dtype!r}.')
+
+    def _seed(self) -> np.random.SeedSequence:
+        """The root of this fit's randomness. NumPy's global generator is never touched."""
+        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
+            return np.random.SeedSequence(int.from_bytes(self.random_state.bytes(16)))
+        if self.random_state is None:
+            return np.random.SeedSequence()
+        require_count("random_state, unless None or a NumPy generator,", self.random_state, 0)
+        return np.random.SeedSequence(int(self.random_state))
+
+    def _read_new(self, X: Any) -> Table:
+        """Check new rows, and put their columns in the fitted order."""
+        check_is_fitted(self)
+        table = read_table(X, expected=self._columns)
+        if table.values.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"X has {table.values.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        return table

@@ -1,0 +1,1 @@
+"""NumPyro model functions: the one statement of each prior and likelihood."""

@@ -1,0 +1,1 @@
+"""What is computed from draws, and the file that holds them."""

@@ -1,0 +1,96 @@
+"""Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), vectorised over quantities.
+
+ArviZ computes the same numbers one quantity at a time, which would outlast the sampling.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from joblib import cpu_count
+from scipy import fft, special
+
+BLOCK = 64
+MIN_DRAWS = 8
+
+
+class Mixing(NamedTuple):
+    """Bulk R-hat and effective sample size of each quantity: NaN for a constant, or too few draws."""
+
+    r_hat: Float[np.ndarray, " quantity"]
+    ess: Float[np.ndarray, " quantity"]
+
+
+def mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Mixing:
+    """Diagnose every quantity, in blocks that stay in the cache."""
+    if draws.shape[1] < MIN_DRAWS or draws.shape[2] == 0:
+        return Mixing(*np.full((2, draws.shape[2]), np.nan))
+    blocks = (draws[:, :, start : start + BLOCK] for start in range(0, draws.shape[2], BLOCK))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return Mixing(*np.concatenate(list(pool.map(_block_mixing, blocks)), axis=1))
+
+
+def summarize(
+    draws: Float[np.ndarray, "chain draw quantity"], index: pd.Index, prob: float = 0.9
+) -> pd.DataFrame:
+    """Mean, standard deviation, equal-tailed interval and diagnostics, a row for each quantity."""
+    tails = interval_tails(prob)
+    columns = np.empty((4, len(index)))
+    for start in range(0, len(index), BLOCK):
+        block = draws[:, :, start : start + BLOCK]
+        block = np.sort(block.reshape(-1, block.shape[2]).T.copy())
+        columns[:, start : start + BLOCK] = block.mean(1), block.std(1), *np.quantile(block, tails, axis=1)
+    r_hat, ess = mixing(draws)
+    table = dict(zip(("mean", "sd", "lower", "upper"), columns, strict=True))
+    return pd.DataFrame({**table, "ess": ess, "r_hat": r_hat}, index=index)
+
+
+def interval_tails(prob: float) -> tuple[float, float]:
+    """The two quantiles that bound a central interval of probability ``prob``."""
+    if not 0 < prob < 1:
+        raise ValueError(f"prob must lie strictly between 0 and 1, not {prob!r}.")
+    return (1 - prob) / 2, (1 + prob) / 2
+
+
+def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.ndarray, "2 quantity"]:
+    n = draws.shape[1] // 2
+    halves = np.concatenate([draws[:, :n], draws[:, -n:]]).transpose(2, 0, 1)
+    z = _normal_scores(halves.reshape(len(halves), -1)).reshape(halves.shape)
+    means = z.mean(-1)
+    size = fft.next_fast_len(2 * n, real=True)
+    spectrum = fft.rfft(z - means[..., None], size)
+    autocovariance = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), size)[:, :n] / n
+    within = autocovariance[:, 0] * n / (n - 1)
+    pooled = autocovariance[:, 0] + means.var(1, ddof=1)
+    total = z[0].size
+    with np.errstate(divide="ignore", invalid="ignore"):
+        time = _autocorrelation_time(1 - (within[:, None] - autocovariance) / pooled[:, None])
+        result = np.array([np.sqrt(pooled / within), total / np.maximum(time, 1 / np.log10(total))])
+    return np.where(np.ptp(z, axis=(1, 2)) > 0, result, np.nan)
+
+
+def _normal_scores(values: Float[np.ndarray, "quantity draw"]) -> Float[np.ndarray, "quantity draw"]:
+    """Replace values by the normal quantiles of their ranks. Ties share their mean rank."""
+    values = np.ascontiguousarray(values)
+    size = values.shape[1]
+    order = values.argsort(axis=1)
+    by_half_rank = special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4)).astype(np.float32)
+    tied = np.diff(np.take_along_axis(values, order, 1)) == 0
+    position = np.arange(size)
+    first = last = position[None]
+    if tied.any():
+        first = np.maximum.accumulate(np.where(np.pad(tied, ((0, 0), (1, 0))), 0, position), axis=1)
+        ends = np.where(np.pad(tied, ((0, 0), (0, 1))), size, position)
+        last = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
+    scores = np.empty(values.shape, np.float32)
+    np.put_along_axis(scores, order, by_half_rank[first + last], 1)
+    return scores
+
+
+def _autocorrelation_time(rho: Float[np.ndarray, "quantity lag"]) -> Float[np.ndarray, " quantity"]:
+    """Geyer's initial monotone sequence estimate."""
+    rho[:, 0] = 1
+    pairs = rho[:, : rho.shape[1] // 2 * 2].reshape(len(rho), -1, 2).sum(-1)
+    return 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(1) - 1
