@@ -1,0 +1,10 @@
+"""Real spectra, and simulators whose truth is known."""
+
+from pfr_numpyro.datasets.pectin import Pectin as Pectin
+from pfr_numpyro.datasets.pectin import load_pectin as load_pectin
+from pfr_numpyro.datasets.regression import RegressionSimulation as RegressionSimulation
+from pfr_numpyro.datasets.regression import make_factor_regression as make_factor_regression
+from pfr_numpyro.datasets.regression import make_grouped_regression as make_grouped_regression
+from pfr_numpyro.datasets.regression import make_selection_study as make_selection_study
+from pfr_numpyro.datasets.regression import make_sensitivity_study as make_sensitivity_study
+from pfr_numpyro.datasets.regression import make_sparse_regression as make_sparse_regression
