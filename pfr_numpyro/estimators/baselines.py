@@ -1,0 +1,127 @@
+"""Standard linear methods, each tuned by cross-validation, to set results beside.
+
+Every function takes training data and returns a fitted pipeline, which fills gaps with column means
+and standardises the columns. Rows that share a value of ``groups`` stay in one fold while tuning.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.cross_decomposition import PLSRegression
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LassoCV, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+MAX_FOLDS = 10
+MAX_COMPONENTS = 20
+
+type Splits = list[tuple[np.ndarray, np.ndarray]]
+
+
+def fit_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
+    """Ridge regression, with the penalty of least cross-validated squared error."""
+
+    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> Ridge:
+        penalties = np.sum(X**2) * np.logspace(-9, 2, 56)
+
+        def path(train: np.ndarray) -> np.ndarray:
+            targets = np.repeat(y[train, None], len(penalties), axis=1)
+            return Ridge(penalties, solver="svd").fit(X[train], targets).coef_.T
+
+        return Ridge(penalties[_best_on_path(X, y, splits, path)], solver="svd")
+
+    return _fit(X, np.asarray(y, float), groups, tune)
+
+
+def fit_pls(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
+    """Partial least squares, with the number of components of least cross-validated squared error."""
+
+    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> PLSRegression:
+        ranks = (np.linalg.matrix_rank(X[train] - X[train].mean(axis=0)) for train, _ in splits)
+        most = max(1, min(MAX_COMPONENTS, *ranks))
+
+        def path(train: np.ndarray) -> np.ndarray:
+            # The models are nested, so one fit gives them all.
+            model = PLSRegression(most, scale=False).fit(X[train], y[train])
+            return np.cumsum(model.x_rotations_ * model.y_loadings_, axis=1)
+
+        return PLSRegression(1 + _best_on_path(X, y, splits, path), scale=False)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "y residual is constant")
+        return _fit(X, np.asarray(y, float), groups, tune)
+
+
+def fit_lasso(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
+    """The lasso, with the penalty of least cross-validated squared error."""
+    return _fit(
+        X,
+        np.asarray(y, float),
+        groups,
+        lambda X, y, splits: LassoCV(cv=splits, max_iter=10_000),
+        rotate=False,
+    )
+
+
+def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
+    """Logistic regression on two classes, with the ridge penalty of least cross-validated Brier score."""
+
+    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> LogisticRegression:
+        model = LogisticRegression(solver="newton-cholesky")
+        penalties = np.sum(X**2) * np.logspace(1, -6, 15)
+        # scikit-learn 1.10 replaced C by its inverse.
+        grid = {"alpha": penalties} if "alpha" in model.get_params() else {"C": 1 / penalties}
+        search = GridSearchCV(model, grid, cv=splits, scoring="neg_brier_score", refit=False)
+        return model.set_params(**search.fit(X, y == y[0]).best_params_)
+
+    return _fit(X, np.asarray(y), groups, tune, stratify=True)
+
+
+def shuffled_folds(
+    y: np.ndarray, groups: ArrayLike | None, folds: int, *, stratify: bool, random_state: int = 0
+) -> Splits:
+    """Training and test rows of each fold, with groups kept whole and, if asked, classes in proportion."""
+    if groups is None:
+        splitter = StratifiedKFold if stratify else KFold
+    else:
+        splitter = StratifiedGroupKFold if stratify else GroupKFold
+    return list(splitter(folds, shuffle=True, random_state=random_state).split(y, y, groups))
+
+
+def _fit(
+    X: ArrayLike,
+    y: np.ndarray,
+    groups: ArrayLike | None,
+    tune: Callable[[np.ndarray, np.ndarray, Splits], Any],
+    *,
+    rotate: bool = True,
+    stratify: bool = False,
+) -> Pipeline:
+    """``rotate`` works on all the principal components, which is the same model in at most n columns."""
+    rotation = [PCA(svd_solver="full")] if rotate else []
+    steps = [SimpleImputer(keep_empty_features=True), StandardScaler(), *rotation]
+    prepared = make_pipeline(*steps).fit_transform(X)
+    limits = [MAX_FOLDS, np.unique(y, return_counts=True)[1].min() if stratify else len(y)]
+    if groups is not None and len(np.unique(groups)) < 2:
+        groups = None
+    if groups is not None:
+        limits.append(len(np.unique(groups)))
+    model = tune(prepared, y, shuffled_folds(y, groups, max(2, min(limits)), stratify=stratify))
+    return make_pipeline(*steps, model.fit(prepared, y))
+
+
+def _best_on_path(
+    X: np.ndarray, y: np.ndarray, splits: Splits, path: Callable[[np.ndarray], np.ndarray]
+) -> int:
+    """Which column of ``path(train)``, a matrix of coefficients, predicts held-out rows best."""
+    errors = []
+    for train, test in splits:
+        predicted = y[train].mean() + (X[test] - X[train].mean(axis=0)) @ path(train)
+        errors.append((predicted - y[test, None]) ** 2)
+    return int(np.concatenate(errors).mean(axis=0).argmin())
