@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.inference.memory import require_memory
+from pfr_numpyro.inference.mesh import Layout, fetch
 from pfr_numpyro.sweeps.protocol import Clock, Sampler
 from pfr_numpyro.updates.random import fast_key
 
@@ -121,13 +122,17 @@ def run_chains(
     *,
     progress_bar: bool | None = None,
     vectorize: bool | None = None,
+    layout: Layout | None = None,
 ) -> Run:
     """Run one chain from each of ``states``, in the precision of the surrounding ``numerics`` block.
 
     On a CPU the chains run on a thread each, as far as there are cores; on an accelerator they are
     vectorised. ``progress_bar=None`` shows a bar in terminals and notebooks only.
+
+    With a ``layout`` the data and states are split over its mesh, and groups of chains take turns, so
+    that all devices meet the collectives in one order. Every process then gets the whole run.
     """
-    data = jax.tree.map(jnp.asarray, data)
+    data = jax.tree.map(jnp.asarray, data) if layout is None else layout.place_data(data)
     dtype = jnp.result_type(float).name
     if vectorize is None:
         vectorize = jnp.zeros(()).device.platform != "cpu"
@@ -141,18 +146,20 @@ def run_chains(
         rows = slice(group.start, group.stop)
         state = jax.tree.map(lambda *leaves: np.stack(leaves), *states[rows])
         with numerics(dtype):
+            if layout is not None:
+                state = layout.place_states(state)
             for chunk in schedule.chunks():
                 if cancelled.is_set():
                     return
                 counts = [chunk.first_sweep, chunk.num_sweeps, schedule.thinning, schedule.num_warmup]
                 state, kept, snapshot = advance(sampler, keys[rows], state, data, np.int32(counts))
-                _store(run, rows, chunk, schedule, kept, snapshot)
+                _store(run, rows, chunk, schedule, fetch(kept), snapshot)
                 bar.update(chunk.num_sweeps * len(group))
-        state = jax.device_get(state)
+            state = fetch(state)
         run.states[rows] = [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
 
     total = len(chains) * (schedule.num_warmup + schedule.num_samples * schedule.thinning)
-    workers = min(len(groups), cpu_count())
+    workers = min(len(groups), cpu_count()) if layout is None else 1
     with (
         tqdm(total=total, unit="sweep", disable=None if progress_bar is None else not progress_bar) as bar,
         threadpool_limits(max(1, cpu_count() // workers), "blas"),
@@ -187,12 +194,11 @@ def _store(
     rows: slice,
     chunk: Chunk,
     schedule: Schedule,
-    kept: dict[str, Array],
+    kept: dict[str, np.ndarray],
     snapshot: dict[str, Array],
 ) -> None:
     """Check a chunk's output, and copy what the schedule keeps into the run."""
-    for name, buffer in kept.items():
-        values = np.asarray(buffer)
+    for name, values in kept.items():
         if not np.isfinite(values).all():
             raise SamplingError(
                 f"A chain reached a non-finite {name} by sweep {chunk.first_sweep + chunk.num_sweeps}. "
@@ -200,5 +206,5 @@ def _store(
             )
         run.draws[name][rows, chunk.draws.start : chunk.draws.stop] = values[:, : len(chunk.draws)]
     if chunk.draws and chunk.draws[-1] in schedule.snapshot_draws:
-        for name, buffer in snapshot.items():
-            run.snapshots[name][rows, schedule.snapshot_draws.index(chunk.draws[-1])] = buffer
+        for name, values in fetch(snapshot).items():
+            run.snapshots[name][rows, schedule.snapshot_draws.index(chunk.draws[-1])] = values

@@ -1,0 +1,1 @@
+"""Typed priors, and the rules that fit their defaults to the data. Nothing here imports JAX."""
