@@ -1,11 +1,11 @@
 """The chain runner: one compiled program per shape, run in chunks, on every core."""
 
-import math
+import itertools
 import operator
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from pfr_numpyro.errors import SamplingError
-from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.mesh import Layout, fetch
+from pfr_numpyro.inference.stores import Job, Store, open_store
 from pfr_numpyro.sweeps.protocol import Clock, Sampler
 from pfr_numpyro.updates.random import fast_key
 
@@ -40,6 +40,10 @@ class Schedule:
     num_samples: int
     thinning: int = 1
     num_snapshots: int = 0
+
+    @property
+    def num_sweeps(self) -> int:
+        return self.num_warmup + self.num_samples * self.thinning
 
     @property
     def snapshot_draws(self) -> range:
@@ -131,80 +135,127 @@ def run_chains(
 
     With a ``layout`` the data and states are split over its mesh, and groups of chains take turns, so
     that all devices meet the collectives in one order. Every process then gets the whole run.
+
+    Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
     """
     data = jax.tree.map(jnp.asarray, data) if layout is None else layout.place_data(data)
-    dtype = jnp.result_type(float).name
+    device = jax.device_put(np.int32(0)).device
     if vectorize is None:
-        vectorize = jnp.zeros(()).device.platform != "cpu"
+        vectorize = device.platform != "cpu"
     chains = range(len(states))
     groups = [chains] if vectorize else [chains[chain : chain + 1] for chain in chains]
     keys = seed.generate_state(2 * len(chains)).reshape(-1, 2)
-    run = _allocate(sampler, data, states, schedule)
-    cancelled = threading.Event()
+    counts = {"draws": schedule.num_samples, "snapshots": len(schedule.snapshot_draws)}
+    kept = {
+        (kind, name): jax.ShapeDtypeStruct((len(chains), counts[kind], *like.shape), like.dtype)
+        for kind, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
+        for name, like in jax.eval_shape(keep, states[0], data).items()
+    }
+    job = Job(
+        sampler, data, states, keys, schedule, groups, layout, kept, jnp.result_type(float).name, device
+    )
+    with closing(open_store(job)) as store:
+        last_states = _run_groups(job, store, progress_bar)
+        arrays = store.arrays()
+    draws, snapshots = ({name: arrays[of, name] for of, name in arrays if of == kind} for kind in counts)
+    return Run(draws, snapshots, last_states)
 
-    def run_group(group: range) -> None:
-        rows = slice(group.start, group.stop)
-        state = jax.tree.map(lambda *leaves: np.stack(leaves), *states[rows])
-        with numerics(dtype):
-            if layout is not None:
-                state = layout.place_states(state)
-            for chunk in schedule.chunks():
-                if cancelled.is_set():
-                    return
-                counts = [chunk.first_sweep, chunk.num_sweeps, schedule.thinning, schedule.num_warmup]
-                state, kept, snapshot = advance(sampler, keys[rows], state, data, np.int32(counts))
-                _store(run, rows, chunk, schedule, fetch(kept), snapshot)
-                bar.update(chunk.num_sweeps * len(group))
-            state = fetch(state)
-        run.states[rows] = [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
 
-    total = len(chains) * (schedule.num_warmup + schedule.num_samples * schedule.thinning)
-    workers = min(len(groups), cpu_count()) if layout is None else 1
+def count_workers(job: Job) -> int:
+    """How many groups of chains run at once."""
+    return min(len(job.groups), cpu_count()) if job.layout is None else 1
+
+
+def chunk_arguments(job: Job, group: range, state: Any, chunk: Chunk) -> tuple[Any, ...]:
+    """The arguments of ``advance``."""
+    counts = [chunk.first_sweep, chunk.num_sweeps, job.schedule.thinning, job.schedule.num_warmup]
+    return job.sampler, job.keys[group.start : group.stop], state, job.data, np.array(counts, np.int32)
+
+
+def first_state(job: Job, group: range) -> Any:
+    """The group's starting states, stacked."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *job.states[group.start : group.stop])
+
+
+def working_memory(job: Job) -> int:
+    """Bytes that the sweeps take on a device, by the compiler's count. Kept draws come on top."""
+    with numerics(job.dtype), jax.default_device(job.device):
+        state = _place(job, first_state(job, job.groups[0]))
+        arguments = chunk_arguments(job, job.groups[0], state, next(job.schedule.chunks()))
+        sizes = advance.lower(*arguments).compile().memory_analysis()
+    each = sizes.temp_size_in_bytes + 2 * sizes.output_size_in_bytes
+    return sizes.argument_size_in_bytes + count_workers(job) * each
+
+
+def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
+    """Each chain's last state. If one group fails or the caller is interrupted, all stop after a chunk."""
+    total = len(job.states) * job.schedule.num_sweeps
+    workers = count_workers(job)
+    cancelled, stopped = threading.Event(), threading.Event()
+
+    def run_group(group: range) -> list[Any]:
+        if stopped.is_set():
+            return []
+        try:
+            # A new thread starts with none of JAX's scoped settings.
+            with numerics(job.dtype), jax.default_device(job.device):
+                return _run_group(job, group, store, bar, cancelled)
+        except BaseException:
+            stopped.set()
+            raise
+
     with (
         tqdm(total=total, unit="sweep", disable=None if progress_bar is None else not progress_bar) as bar,
         threadpool_limits(max(1, cpu_count() // workers), "blas"),
         ThreadPoolExecutor(workers) as pool,
     ):
         try:
-            for finished in as_completed([pool.submit(run_group, group) for group in groups]):
+            futures = [pool.submit(run_group, group) for group in job.groups]
+            for finished in as_completed(futures):
                 finished.result()
         finally:
             cancelled.set()
-    return run
+    return [state for future in futures for state in future.result()]
 
 
-def _allocate(sampler: Sampler, data: Any, states: Sequence[Any], schedule: Schedule) -> Run:
-    """Make room for the whole run, or refuse it."""
-    counts = ((sampler.record, schedule.num_samples), (sampler.snapshot, len(schedule.snapshot_draws)))
-    layouts = [
-        {
-            name: ((len(states), count, *like.shape), like.dtype)
-            for name, like in jax.eval_shape(keep, states[0], data).items()
-        }
-        for keep, count in counts
-    ]
-    size = sum(math.prod(shape) * dtype.itemsize for layout in layouts for shape, dtype in layout.values())
-    require_memory(size, "Keeping these draws", "Lower num_samples or num_chains, and raise thinning.")
-    draws, snapshots = ({name: np.empty(*spec) for name, spec in layout.items()} for layout in layouts)
-    return Run(draws, snapshots, list(states))
+def _run_group(job: Job, group: range, store: Store, bar: tqdm, cancelled: threading.Event) -> list[Any]:
+    done, state = store.resume(group, first_state(job, group))
+    state = _place(job, state)
+    chunks = job.schedule.chunks()
+    bar.update(sum(chunk.num_sweeps for chunk in itertools.islice(chunks, done)) * len(group))
+    for number, chunk in enumerate(chunks, done + 1):
+        state, kept, snapshot = advance(*chunk_arguments(job, group, state, chunk))
+        _keep(store, group, chunk, job.schedule, fetch(kept), snapshot)
+        bar.update(chunk.num_sweeps * len(group))
+        last = chunk.first_sweep + chunk.num_sweeps == job.schedule.num_sweeps
+        if store.after_chunk(group, number, state, last=last, stop=cancelled.is_set()):
+            raise InterruptedError("The run was stopped before its end.")
+    state = fetch(state)
+    return [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
 
 
-def _store(
-    run: Run,
-    rows: slice,
+def _place(job: Job, state: Any) -> Any:
+    return state if job.layout is None else job.layout.place_states(state)
+
+
+def _keep(
+    store: Store,
+    group: range,
     chunk: Chunk,
     schedule: Schedule,
     kept: dict[str, np.ndarray],
     snapshot: dict[str, Array],
 ) -> None:
-    """Check a chunk's output, and copy what the schedule keeps into the run."""
+    """Check a chunk's output, and store what the schedule keeps."""
     for name, values in kept.items():
-        if not np.isfinite(values).all():
+        if not np.isfinite(values[:, : len(chunk.draws) or None]).all():
             raise SamplingError(
                 f"A chain reached a non-finite {name} by sweep {chunk.first_sweep + chunk.num_sweeps}. "
                 'Use dtype="float64" and prior="default", and look for columns that nearly repeat.'
             )
-        run.draws[name][rows, chunk.draws.start : chunk.draws.stop] = values[:, : len(chunk.draws)]
+        if chunk.draws:
+            store.write(("draws", name), group, chunk.draws.start, values[:, : len(chunk.draws)])
     if chunk.draws and chunk.draws[-1] in schedule.snapshot_draws:
+        position = schedule.snapshot_draws.index(chunk.draws[-1])
         for name, values in fetch(snapshot).items():
-            run.snapshots[name][rows, schedule.snapshot_draws.index(chunk.draws[-1])] = values
+            store.write(("snapshots", name), group, position, values[:, None])
