@@ -1,35 +1,15 @@
 """The saved file: one versioned netCDF tree, written atomically."""
 
-import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
+from pfr_numpyro.files import PathLike, atomic_path
+
 FORMAT_VERSION = 1
 FORMAT_KEY = "pfr_numpyro_format"
-
-type PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def atomic_path(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path that replaces ``path`` only if the block succeeds."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_tree(tree: xr.DataTree, attrs: dict[str, Any], path: PathLike) -> None:

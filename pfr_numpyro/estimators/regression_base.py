@@ -1,0 +1,193 @@
+"""What the regressor and the classifier share."""
+
+import warnings
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from sklearn.base import TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from pfr_numpyro.errors import ConvergenceWarning
+from pfr_numpyro.estimators.base import BayesianEstimator
+from pfr_numpyro.estimators.inputs import read_table
+from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
+from pfr_numpyro.estimators.regression_predictive import Predictive
+from pfr_numpyro.estimators.regression_run import (
+    InUserUnits,
+    Units,
+    plan_factors,
+    refuse_improper,
+    require_room,
+)
+from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
+from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
+from pfr_numpyro.posterior.diagnostics import MIN_DRAWS, interval_tails, summarize
+from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
+from pfr_numpyro.priors.regression import RegressionPrior
+from pfr_numpyro.sweeps.regression import RegressionSampler
+from pfr_numpyro.sweeps.regression_start import prepare_data, starting_states
+
+SNAPSHOTS = 25
+MAX_R_HAT = 1.05
+MIN_ESS = 100
+
+
+class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
+    """The parameters are described under ``PartialFactorRegressor``."""
+
+    prior_type = RegressionPrior
+    _binary: ClassVar[bool]
+
+    def __init__(
+        self,
+        n_factors: int | str = "auto",
+        *,
+        prior: str | RegressionPrior = "default",
+        standardize: bool = True,
+        covariates: Any = None,
+        num_warmup: int = 500,
+        num_samples: int = 1000,
+        num_chains: int = 4,
+        thinning: int = 1,
+        dtype: str = "float64",
+        random_state: Any = None,
+        progress_bar: bool | None = None,
+    ) -> None:
+        self.n_factors = n_factors
+        self.prior = prior
+        self.standardize = standardize
+        self.covariates = covariates
+        self.num_warmup = num_warmup
+        self.num_samples = num_samples
+        self.num_chains = num_chains
+        self.thinning = thinning
+        self.dtype = dtype
+        self.random_state = random_state
+        self.progress_bar = progress_bar
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
+        """y as numbers, the centre and divisor that put it on the model's scale, and attributes to keep."""
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors."""
+        self._check_settings()
+        prior = RegressionPrior.resolve(self.prior, binary=self._binary, dtype=self.dtype)
+        table = read_table(X, min_rows=MIN_ROWS)
+        y, y_center, y_scale, attrs = self._encode_response(read_response(y, table, type(self).__name__))
+        require_room(*table.values.shape, self.num_chains, self.n_factors)
+        design = plan_design(table, self.covariates, self.standardize)
+        predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
+        n_factors, capacity = plan_factors(predictors, self.n_factors)
+        if n_factors and not (prior.noise_floor or prior.min_noise):
+            refuse_improper(predictors, n_factors, labels)
+
+        covariates = design.standardized(table.values, design.is_covariate)
+        data = prepare_data(predictors, (y - y_center) / y_scale, covariates, n_factors, capacity, prior)
+        start_seed, chain_seed = self._seed().spawn(2)
+        states = starting_states(
+            data, capacity, prior, self._binary, self.num_chains, np.random.default_rng(start_seed)
+        )
+        sampler = InUserUnits(RegressionSampler(prior, self._binary), self._binary)
+        schedule = Schedule(self.num_warmup, self.num_samples, self.thinning, SNAPSHOTS)
+        with numerics(self.dtype):
+            run = run_chains(
+                sampler,
+                (data, Units.of(design, y_scale)),
+                states,
+                chain_seed,
+                schedule,
+                progress_bar=self.progress_bar,
+            )
+
+        groups = posterior_groups(run, table, design, y, y_center, y_scale, self._binary)
+        groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor))
+        groups["observed_data"].attrs |= attrs
+        self._adopt(xr.DataTree.from_dict(groups), table.columns)
+        self._warn_if_unconverged()
+        return self
+
+    def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
+        self._design = Design(*(idata["constant_data"][name].values for name in Design._fields))
+        self._factor_model = FactorModel(
+            *(idata["factor_model"][name].values for name in FactorModel._fields)
+        )
+        self.n_factors_ = self._factor_model.loadings.shape[1]
+        self.coef_ = idata["posterior"]["beta"].values.mean(axis=(0, 1), dtype=float)
+        self.intercept_ = float(idata["posterior"]["intercept"].values.mean())
+        return super()._adopt(idata, columns)
+
+    def _warn_if_unconverged(self) -> None:
+        table = self.diagnostics()
+        bad = table[~((table.r_hat <= MAX_R_HAT) & (table.ess >= MIN_ESS))]
+        if self.num_samples >= MIN_DRAWS:
+            bad = bad.dropna()
+        if len(bad):
+            found = "; ".join(
+                f"{name}: R-hat {row.r_hat:.2f}, ESS {row.ess:.0f}" for name, row in bad.iterrows()
+            )
+            warnings.warn(
+                f"The chains have not converged ({found}; wanted: at most {MAX_R_HAT}, at least {MIN_ESS}). "
+                f"Fit again with num_warmup={4 * max(self.num_warmup, 125)}, "
+                f"num_samples={max(self.num_samples, 1000)} and thinning={4 * self.thinning}.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+
+    def diagnostics(self) -> pd.DataFrame:
+        """The worst R-hat, and the least and median ESS, of the coefficients, predictions and noise."""
+        check_is_fitted(self)
+        return self.idata_["diagnostics"].to_dataset().to_dataframe()
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """Each coefficient's mean, standard deviation, central interval, ESS and R-hat."""
+        check_is_fitted(self)
+        return summarize(self.idata_["posterior"]["beta"].values, self._labels, prob)
+
+    def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
+        """Factor scores, strongest factor first."""
+        values = self._read_new(X).values
+        return self._factor_model.scores(self._design.predictors(values))
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array([f"factor{index}" for index in range(self.n_factors_)], dtype=object)
+
+    @property
+    def loadings_(self) -> pd.DataFrame:
+        """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
+        design, loadings = self._design, np.zeros((self.n_features_in_, self.n_factors_))
+        loadings[design.is_predictor] = self._factor_model.loadings * design.scale[design.is_predictor, None]
+        return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
+
+    def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:
+        """Each new row's distances within and from the factor space, their limits, and whether it passes one.
+
+        A row like the training rows stays within both limits with probability about ``prob``.
+        """
+        interval_tails(prob)
+        table = self._read_new(X)
+        distances = self._factor_model.distances(self._design.predictors(table.values))
+        limits = distance_limits(self.idata_["factor_model"]["held_out"].values, prob)
+        columns = {
+            "score_distance": distances[:, 0],
+            "score_limit": limits[0],
+            "residual_distance": distances[:, 1],
+            "residual_limit": limits[1],
+            "outlier": (distances > limits).any(axis=1),
+        }
+        return pd.DataFrame(columns, index=table.rows)
+
+    def _predictive(self, X: Any) -> Predictive:
+        values = self._read_new(X).values
+        self._design.refuse_covariate_gaps(values, self._labels)
+        return Predictive(values, self.idata_, self._design, self.coef_, self.intercept_)

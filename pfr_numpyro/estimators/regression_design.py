@@ -1,0 +1,101 @@
+"""A regression's inputs, checked, split into predictors and covariates, and put on the model's scale."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+from sklearn.utils import column_or_1d
+
+from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.scaling import fit_scaling
+
+MIN_ROWS = 3
+
+
+class Design(NamedTuple):
+    """Each column's centre, divisor and role. A column that never varies has neither role."""
+
+    center: Float[np.ndarray, " feature"]
+    scale: Float[np.ndarray, " feature"]
+    is_predictor: Bool[np.ndarray, " feature"]
+    is_covariate: Bool[np.ndarray, " feature"]
+
+    def standardized(
+        self, values: Float[np.ndarray, "n feature"], role: np.ndarray
+    ) -> Float[np.ndarray, "n _"]:
+        return (values.compress(role, axis=1) - self.center[role]) / self.scale[role]
+
+    def predictors(self, values: Float[np.ndarray, "n feature"]) -> Float[np.ndarray, "n p"]:
+        return self.standardized(values, self.is_predictor)
+
+    def refuse_covariate_gaps(self, values: Float[np.ndarray, "n feature"], labels: pd.Index) -> None:
+        gapped = np.isnan(values[:, self.is_covariate]).any(axis=0)
+        if gapped.any():
+            raise ValueError(
+                f"The covariate {name_some(labels[self.is_covariate][gapped])} has NaN. Covariates stay out "
+                "of the factor model, so nothing can fill their gaps: fill them, or drop those rows."
+            )
+
+
+def plan_design(table: Table, covariates: Any, standardize: bool) -> Design:
+    """Covariates are always scaled one by one, since their units are unrelated to the predictors'."""
+    named = np.zeros(table.values.shape[1], bool)
+    named[covariate_positions(covariates, table.labels)] = True
+    center, scale, varies = np.zeros(len(named)), np.ones(len(named)), np.zeros(len(named), bool)
+    for role, separately in ((named, True), (~named, standardize)):
+        center[role], scale[role], varies[role] = fit_scaling(table.values.compress(role, axis=1), separately)
+    design = Design(center, scale, varies & ~named, varies & named)
+    design._replace(is_covariate=named).refuse_covariate_gaps(table.values, table.labels)
+    return design
+
+
+def covariate_positions(covariates: Any, labels: pd.Index) -> list[int]:
+    """Integers are positions, unless the columns' labels are themselves numbers."""
+    if covariates is None:
+        return []
+    if not pd.api.types.is_list_like(covariates):
+        raise ValueError(f"covariates must be a list of column names or positions, such as [{covariates!r}].")
+    by_position = not any(isinstance(label, int | float) for label in labels.tolist())
+    positions: list[int] = []
+    for name in covariates:
+        if isinstance(name, bool | np.bool_):
+            raise ValueError("covariates must hold column names or positions, not a mask of booleans.")
+        if by_position and isinstance(name, Integral) and 0 <= int(name) < len(labels):
+            positions.append(int(name))
+        elif matches := [index for index, label in enumerate(labels) if label == name]:
+            positions += matches
+        else:
+            raise ValueError(f"The covariate {name!r} is not a column of X.")
+    return positions
+
+
+def read_response(y: Any, table: Table, estimator: str) -> pd.Series:
+    """y as one column that lines up with X's rows. NaN and None mark rows without a response."""
+    if y is None:
+        raise ValueError(f"{estimator} requires y to be passed, but the target y is None.")
+    rows = y.index if isinstance(y, pd.Series | pd.DataFrame) else None
+    if isinstance(y, np.ma.MaskedArray):
+        y = y.astype(object).filled(np.nan)
+    elif isinstance(y, list | tuple):
+        y = np.array(y, dtype=object)
+    if not isinstance(y, pd.Series):
+        y = pd.Series(column_or_1d(np.asarray(y), warn=True)).infer_objects()
+    if len(y) != len(table.values):
+        raise ValueError(f"X and y have inconsistent numbers of samples: {len(table.values)} and {len(y)}.")
+    if (
+        rows is not None
+        and table.rows is not None
+        and not rows.equals(table.rows)
+        and set(rows) == set(table.rows)
+    ):
+        raise ValueError(
+            "X and y have the same row labels in different orders. Pass y.loc[X.index] to match them by "
+            "label, or y.to_numpy() to match them by position."
+        )
+    if y.count() < MIN_ROWS:
+        raise ValueError(
+            f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
+        )
+    return y

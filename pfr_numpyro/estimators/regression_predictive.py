@@ -1,0 +1,90 @@
+"""A fitted regression's predictive distribution for new rows, with their gaps integrated out."""
+
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.posterior.factor_model import FactorModel
+from pfr_numpyro.posterior.mixture import NormalMixture
+
+CELLS_AT_ONCE = 2**21
+
+
+class Predictive:
+    """The distribution of y, or of a probit's latent response, for each row of ``values``."""
+
+    def __init__(
+        self,
+        values: Float[np.ndarray, "n feature"],
+        idata: xr.DataTree,
+        design: Design,
+        coef: Float[np.ndarray, " feature"],
+        intercept: float,
+    ) -> None:
+        self.values = np.where(design.is_predictor | design.is_covariate, values, 0)
+        self.gapped = np.isnan(self.values).any(axis=1)
+        self.design, self.coef, self.intercept, self.factor_draws = (
+            design,
+            coef,
+            intercept,
+            idata["factor_draws"],
+        )
+        posterior = idata["posterior"]
+        self.betas = posterior["beta"].values.reshape(-1, len(coef))
+        self.intercepts = posterior["intercept"].values.ravel()
+        self.sds = (
+            posterior["residual_sd"].values.ravel()
+            if "residual_sd" in posterior
+            else np.ones(len(self.betas))
+        )
+
+    def mean(self) -> Float[np.ndarray, " n"]:
+        """Complete rows need only the mean coefficients."""
+        mean = self.intercept + self.values @ self.coef
+        for rows in self._blocks(self.gapped):
+            mean[rows] = self._incomplete(self.values[rows]).mean()
+        return mean
+
+    def apply(self, statistic: Callable[[NormalMixture], np.ndarray]) -> Float[np.ndarray, "n ..."]:
+        """A statistic of each row's distribution, a block of rows at a time."""
+        order, parts = [], []
+        for chosen, mixture in ((~self.gapped, self._complete), (self.gapped, self._incomplete)):
+            for rows in self._blocks(chosen):
+                order.append(rows)
+                parts.append(statistic(mixture(self.values[rows])))
+        return np.concatenate(parts)[np.argsort(np.concatenate(order))]
+
+    def _blocks(self, chosen: np.ndarray) -> list[np.ndarray]:
+        rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // len(self.betas), 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def _complete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
+        return NormalMixture(*np.broadcast_arrays(self.intercepts + rows @ self.betas.T, self.sds))
+
+    def _incomplete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
+        """The distribution given the observed entries, at the draws that kept their factor model."""
+        design, kept = self.design, self.factor_draws
+        role, predictors = design.is_predictor, design.predictors(rows)
+        by_chain = np.arange(len(self.betas)).reshape(kept.sizes["chain"], -1)
+        draws = by_chain[:, kept["snapshot"].values].ravel()
+        slopes = self.betas[draws][:, role] * design.scale[role]
+        arrays = [kept[name].values for name in FactorModel._fields]
+        effects, variances = np.empty((2, len(rows), len(draws)))
+        typical = np.zeros_like(predictors)
+        for index, place in enumerate(np.ndindex(arrays[0].shape[:2])):
+            model = FactorModel(*(array[place].astype(float) for array in arrays))
+            filled, variances[:, index] = model.project(predictors, slopes[index])
+            effects[:, index] = filled @ slopes[index]
+            typical += filled / len(draws)
+
+        # These few draws supply only the spread and the gaps' effect. The level comes from all draws, so
+        # that a gap in an unimportant column leaves the prediction where it was.
+        rows = rows.copy()
+        rows[:, role] = design.center[role] + typical * design.scale[role]
+        at_typical = self.intercepts[draws] + rows @ self.betas[draws].T
+        level = self.intercept + rows @ self.coef - at_typical.mean(axis=1)
+        means = level[:, None] + at_typical + effects - typical @ slopes.T
+        return NormalMixture(means, np.sqrt(variances + self.sds[draws] ** 2))

@@ -1,0 +1,104 @@
+"""From standardised data to a regression's draws, in the user's units and column order."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import log_ndtr
+from jax.scipy.stats import norm
+from jaxtyping import Float, Int, PRNGKeyArray
+from joblib import cpu_count
+
+from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.inference.memory import require_memory
+from pfr_numpyro.priors import spectrum
+from pfr_numpyro.sweeps.protocol import Clock, Sampler
+from pfr_numpyro.sweeps.regression_coefficients import is_tall
+
+SMALL_TABLE = 1_000_000
+
+
+class Units(NamedTuple):
+    """For each of the user's columns: its place among (β, α, 0), and its coefficient's multiplier."""
+
+    source: Int[Array, " feature"]
+    multiplier: Float[Array, " feature"]
+    log_y_scale: Float[Array, ""]
+
+    @classmethod
+    def of(cls, design: Design, y_scale: float) -> "Units":
+        p, c = design.is_predictor.sum(), design.is_covariate.sum()
+        source = np.full(len(design.scale), p + c + 1, np.int32)
+        source[design.is_predictor] = np.arange(p)
+        source[design.is_covariate] = p + 1 + np.arange(c)
+        return cls._make([source, y_scale / design.scale, np.log(y_scale)])
+
+
+@dataclass(frozen=True)
+class InUserUnits:
+    """A sampler whose data is (the inner sampler's, ``Units``), so that large draws need no second copy."""
+
+    inner: Sampler
+    binary: bool
+
+    def sweep(self, key: PRNGKeyArray, state: Any, data: tuple[Any, Units], clock: Clock) -> Any:
+        return self.inner.sweep(key, state, data[0], clock)
+
+    def record(self, state: Any, data: tuple[Any, Units]) -> dict[str, Array]:
+        draw, y, units = self.inner.record(state, data[0]), data[0].y, data[1]
+        alpha = draw.pop("alpha")
+        if self.binary:
+            log_likelihood = log_ndtr(y * draw["fitted"])
+        else:
+            log_likelihood = norm.logpdf(y, draw["fitted"], draw["residual_sd"]) - units.log_y_scale
+        beta = jnp.concatenate([draw["beta"], alpha, jnp.zeros(1)])[units.source] * units.multiplier
+        return {**draw, "beta": beta, "level": alpha[0], "log_likelihood": log_likelihood}
+
+    def snapshot(self, state: Any, data: tuple[Any, Units]) -> dict[str, Array]:
+        arrays = self.inner.snapshot(state, data[0])
+        return {**arrays, "loadings": arrays["loadings"].T.astype(jnp.float32)}
+
+
+def plan_factors(X: Float[np.ndarray, "n p"], n_factors: int | str) -> tuple[int, int]:
+    """The number of factors, and the number that the compiled program has room for.
+
+    An automatic number gets room that depends on it only coarsely, so that other data of the same
+    shape, such as the next fold, reuses the program.
+    """
+    if not isinstance(n_factors, str):
+        count = min(n_factors, spectrum.most_factors(*X.shape))
+        return count, count
+    count = spectrum.choose_n_factors(X)
+    step = 24 if X.size <= SMALL_TABLE else 8
+    return count, min(-(-count // step) * step, spectrum.most_automatic_factors(*X.shape))
+
+
+def require_room(n: int, p: int, num_chains: int, n_factors: int | str) -> None:
+    """Refuse a table whose working arrays cannot fit. The runner accounts for the draws."""
+    k = 24 if isinstance(n_factors, str) else min(n_factors, n, p)
+    rows = p + k if is_tall(n, p, k, 1) else n
+    per_chain = 6 * n * p + 12 * rows**2 + 8 * k * (n + p)
+    size = 8 * (min(num_chains, cpu_count()) * per_chain + 6 * n * p)
+    require_memory(size, f"Fitting {n} rows of {p} columns", "Use fewer rows, columns or chains.")
+
+
+def refuse_improper(X: Float[np.ndarray, "n p"], n_factors: int, labels: Any) -> None:
+    """Without a floor under ψ, columns that the factors can fit exactly make the posterior improper."""
+    remedy = 'Use prior="default", which keeps the noise above a floor.'
+    X = spectrum.centered(X)
+    X /= np.linalg.norm(X, axis=0)
+    # Equal columns have equal projections on any direction, so they become neighbours in this order.
+    order = np.argsort(np.abs(np.random.default_rng(0).standard_normal(len(X)) @ X))
+    repeated = np.abs(np.einsum("np,np->p", X[:, order[1:]], X[:, order[:-1]])) > 1 - 1e-13
+    if repeated.any():
+        pair = name_some(labels[np.sort(order[repeated.argmax() :][:2])])
+        raise ValueError(
+            f"Columns {pair} repeat each other, so this prior's posterior can be improper. {remedy}"
+        )
+    if np.median(spectrum.residual_scale(X, spectrum.principal_scores(X)[0][:, :n_factors])) < 1e-8:
+        raise ValueError(
+            f"{n_factors} factors fit X exactly, so this prior's posterior is improper. {remedy}"
+        )

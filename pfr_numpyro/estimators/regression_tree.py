@@ -1,0 +1,86 @@
+"""The tree that holds a fitted regression: ArviZ's groups, and what predictions need beside them."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+
+from pfr_numpyro.estimators.inputs import Table
+from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.inference.runner import Run, Schedule
+from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.posterior.factor_model import FactorModel, held_out_distances, typical_factor_model
+from pfr_numpyro.posterior.labels import coordinate
+
+DRAW = ("chain", "draw")
+SNAPSHOT = ("chain", "snapshot")
+
+
+def posterior_groups(
+    run: Run,
+    table: Table,
+    design: Design,
+    y: Float[np.ndarray, " n"],
+    y_center: float,
+    y_scale: float,
+    binary: bool,
+) -> dict[str, xr.Dataset]:
+    """The groups in the user's units. ``y`` has NaN for the rows without a response."""
+    draws = run.draws
+    chains, count = draws["level"].shape
+    labelled = ~np.isnan(y)
+    samples = coordinate(pd.RangeIndex(len(y)) if table.rows is None else table.rows)[labelled]
+    features = {"feature": coordinate(table.labels)}
+    steps = {"chain": np.arange(chains), "draw": np.arange(count)}
+
+    at_center = np.array([np.einsum("df,f->d", chain, design.center) for chain in draws["beta"]])
+    posterior = {
+        "beta": ((*DRAW, "feature"), draws["beta"]),
+        "intercept": (DRAW, y_center + y_scale * draws["level"].astype(float) - at_center),
+    }
+    if not binary:
+        posterior |= {name: (DRAW, y_scale * draws[name].astype(float)) for name in ("sigma", "residual_sd")}
+    log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
+
+    diagnosed = {"beta": draws["beta"], "predictions": draws["fitted"]}
+    if not binary:
+        diagnosed |= {name: draws[name][..., None] for name in ("sigma", "residual_sd")}
+    rows = [_worst_mixing(values) for values in diagnosed.values()]
+    diagnostics = pd.DataFrame(rows, index=pd.Index(list(diagnosed), name="quantity", dtype=object))
+
+    return {
+        "posterior": xr.Dataset(posterior, steps | features),
+        "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | {"sample": samples}),
+        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, {"sample": samples}),
+        "constant_data": xr.Dataset(
+            {name: ("feature", value) for name, value in design._asdict().items()}, features
+        ),
+        "diagnostics": diagnostics.to_xarray(),
+    }
+
+
+def _worst_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> dict[str, float]:
+    r_hat, ess = (pd.Series(values) for values in mixing(draws))
+    return {"r_hat": r_hat.max(), "ess": ess.min(), "median_ess": ess.dropna().median()}
+
+
+def factor_groups(
+    run: Run, schedule: Schedule, X: Float[np.ndarray, "n p"], labels: pd.Index, n_factors: int, floor: float
+) -> dict[str, xr.Dataset]:
+    """The factor model of the standardised predictors: some draws of it, and their aligned mean."""
+    snapshots = {**run.snapshots, "loadings": run.snapshots["loadings"][..., :n_factors]}
+    dims = {"loadings": ("predictor", "factor"), "psi": ("predictor",), "x_mean": ("predictor",)}
+    coords = {"predictor": coordinate(labels), "factor": np.arange(n_factors)}
+    typical = typical_factor_model(*(np.concatenate(snapshots[name]) for name in FactorModel._fields))
+    distances = (("row", "distance"), held_out_distances(X, typical, floor))
+    return {
+        "factor_draws": xr.Dataset(
+            {name: ((*SNAPSHOT, *dims[name]), snapshots[name]) for name in dims},
+            coords | {"snapshot": np.array(schedule.snapshot_draws)},
+        ),
+        "factor_model": xr.Dataset(
+            {name: (dims[name], value) for name, value in typical._asdict().items()}
+            | {"held_out": distances},
+            coords | {"distance": ["score", "residual"]},
+        ),
+    }

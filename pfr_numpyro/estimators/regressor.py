@@ -1,0 +1,77 @@
+"""Partial factor regression of a continuous response."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from sklearn.base import RegressorMixin
+
+from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.estimators.scaling import fit_scaling
+from pfr_numpyro.posterior.diagnostics import interval_tails
+from pfr_numpyro.posterior.mixture import NormalMixture
+
+
+class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
+    """Bayesian regression that leans on the predictors' factors without being confined to them.
+
+    Parameters
+    ----------
+    n_factors
+        ``"auto"`` reads the number of factors from the singular values. An integer is lowered to what
+        the data allow, and 0 gives a plain horseshoe regression.
+    prior
+        ``"default"``, ``"paper"`` or a ``RegressionPrior``.
+    standardize
+        False keeps the columns' relative scales, as spectra often need.
+    covariates
+        Names or positions of columns that get a wide normal prior and stay out of the factor model.
+    num_warmup, num_samples, num_chains, thinning
+        Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
+    dtype
+        ``"float64"`` or ``"float32"``.
+    random_state
+        An integer, a NumPy generator or None.
+    progress_bar
+        None shows one in terminals and notebooks only.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        Posterior means, in the units of X and y. A constant column's coefficient is zero.
+    n_factors_
+        The number of factors used.
+    idata_
+        The draws, as a ``DataTree`` for ArviZ.
+    """
+
+    _binary = False
+
+    def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
+        if y.dtype.kind in "cmM":
+            raise ValueError(f"y must hold real numbers, not {y.dtype}.")
+        numbers = pd.to_numeric(y.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
+        text = np.isnan(numbers) & y.notna().to_numpy()
+        if text.any():
+            raise ValueError(
+                f"y holds {y[text].iloc[0]!r}, which is not a number. For classes, use the classifier."
+            )
+        if np.isinf(numbers).any():
+            raise ValueError("y contains infinity. Use NaN for a row without a response.")
+        center, scale, varies = fit_scaling(numbers[:, None])
+        if not varies[0]:
+            raise ValueError(f"y is {center[0]:g} in every row, so there is nothing to regress.")
+        return numbers, center[0], scale[0], {}
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean and, on request, standard deviation. Gaps in X are integrated out."""
+        predictive = self._predictive(X)
+        return (predictive.mean(), predictive.apply(NormalMixture.std)) if return_std else predictive.mean()
+
+    def predict_interval(self, X: Any, prob: float = 0.9) -> Float[np.ndarray, "n 2"]:
+        """Central intervals that hold each new y with probability ``prob``."""
+        tails = interval_tails(prob)
+        return self._predictive(X).apply(
+            lambda mixture: np.column_stack([mixture.quantile(tail) for tail in tails])
+        )

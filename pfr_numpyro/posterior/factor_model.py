@@ -1,0 +1,108 @@
+"""One factor model of X, and what it says of new rows: scores, gaps and distances."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import stdtrit
+
+from pfr_numpyro.priors.spectrum import principal_scores, residual_scale
+
+FOLDS = 10
+
+
+class FactorModel(NamedTuple):
+    """x = ``x_mean`` + ``loadings`` f + ``psi`` z, on the model's scale. Rows may have NaN for gaps."""
+
+    loadings: Float[np.ndarray, "p k"]
+    psi: Float[np.ndarray, " p"]
+    x_mean: Float[np.ndarray, " p"]
+
+    def score_precision(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "#n k k"]:
+        """The precision of each row's scores, given its observed entries."""
+        whitened, observed = self.loadings / self.psi[:, None], ~np.isnan(X)
+        identity = np.eye(whitened.shape[1])
+        if observed.all():
+            return (identity + whitened.T @ whitened)[None]
+        rows = [(observed @ (whitened * column[:, None])) for column in whitened.T]
+        return identity + np.reshape(rows, (len(identity), len(X), len(identity))).swapaxes(0, 1)
+
+    def scores(
+        self, X: Float[np.ndarray, "n p"], precision: np.ndarray | None = None
+    ) -> Float[np.ndarray, "n k"]:
+        """E(f | x)."""
+        precision = self.score_precision(X) if precision is None else precision
+        linear = np.nan_to_num((X - self.x_mean) / self.psi**2, copy=False) @ self.loadings
+        return (np.linalg.inv(precision) @ linear[..., None])[..., 0]
+
+    def project(
+        self, X: Float[np.ndarray, "n p"], beta: Float[np.ndarray, " p"]
+    ) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, " n"]]:
+        """X with each gap's conditional mean, and the variance that the gaps leave in xᵀβ."""
+        gaps, precision = np.isnan(X), self.score_precision(X)
+        filled = np.where(gaps, self.x_mean + self.scores(X, precision) @ self.loadings.T, X)
+        exposure = gaps @ (beta[:, None] * self.loadings)
+        shared = (exposure * np.linalg.solve(precision, exposure[..., None])[..., 0]).sum(1)
+        return filled, shared + gaps @ (beta * self.psi) ** 2
+
+    def distances(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n 2"]:
+        """The length of each row's scores, and the root mean square of its standardised residuals."""
+        scores = self.scores(X)
+        residuals = (X - self.x_mean - scores @ self.loadings.T) / self.psi
+        mean_square = np.nansum(residuals**2, axis=1) / np.maximum((~np.isnan(X)).sum(1), 1)
+        return np.sqrt(np.column_stack([(scores**2).sum(1), mean_square]))
+
+
+def typical_factor_model(
+    loadings: Float[np.ndarray, "draw p k"],
+    psi: Float[np.ndarray, "draw p"],
+    x_mean: Float[np.ndarray, "draw p"],
+) -> FactorModel:
+    """The posterior mean, with the loadings of all draws rotated onto one another first.
+
+    The factors are principal axes, strongest first, each signed so that its largest loading is positive.
+    """
+    mean_psi = psi.mean(axis=0, dtype=float)
+    reference = loadings[0].astype(float)
+    if not reference.size:
+        return FactorModel(reference, mean_psi, x_mean.mean(axis=0, dtype=float))
+    for _ in range(2):
+        left, _, right = np.linalg.svd([draw.T @ reference for draw in loadings])
+        reference = sum(draw @ turn for draw, turn in zip(loadings, left @ right, strict=True)) / len(
+            loadings
+        )
+    axes = reference @ np.linalg.eigh(reference.T @ reference)[1][:, ::-1]
+    signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0))
+    return FactorModel(axes * signs, mean_psi, x_mean.mean(axis=0, dtype=float))
+
+
+def held_out_distances(
+    X: Float[np.ndarray, "n p"], model: FactorModel, floor: float
+) -> Float[np.ndarray, "n 2"]:
+    """Each training row's distances from a quick refit of ``model`` without it.
+
+    A row lies far closer to a model that was fitted to it than a new row does, so limits that were
+    read from the fit itself would flag most new rows.
+    """
+    filled = model.project(X, np.zeros(X.shape[1]))[0] if np.isnan(X).any() else X
+    distances = np.zeros((len(X), 2))
+    folds = np.arange(len(X)) % FOLDS
+    for fold in np.unique(folds) if X.size else ():
+        kept = filled[folds != fold]
+        x_mean = kept.mean(axis=0)
+        kept -= x_mean
+        basis = principal_scores(kept / model.psi)[0][:, : min(model.loadings.shape[1], len(kept) - 2)]
+        psi = np.maximum(residual_scale(kept, basis), max(floor, model.psi.min() / 2))
+        refit = FactorModel(kept.T @ basis / np.sqrt(len(kept)), psi, x_mean)
+        distances[folds == fold] = refit.distances(X[folds == fold])
+    return distances
+
+
+def distance_limits(held_out: Float[np.ndarray, "n 2"], prob: float) -> Float[np.ndarray, " 2"]:
+    """Limits that a new ordinary row keeps to, both at once, with probability about ``prob``.
+
+    Squared distances are roughly scaled chi-squares, whose cube roots are close to normal.
+    """
+    roots, n = held_out ** (2 / 3), len(held_out)
+    margin = stdtrit(n - 1, (1 + prob) / 2) * np.sqrt(1 + 1 / n)
+    return (roots.mean(axis=0) + margin * roots.std(axis=0, ddof=1)) ** 1.5

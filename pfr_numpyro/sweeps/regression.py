@@ -1,0 +1,71 @@
+"""The sweep of partial factor regression, for a continuous or a binary response."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PRNGKeyArray
+
+from pfr_numpyro.marginal import integrate_scores
+from pfr_numpyro.priors.regression import RegressionPrior
+from pfr_numpyro.sweeps import regression_factors as factors
+from pfr_numpyro.sweeps import regression_rows as rows
+from pfr_numpyro.sweeps.protocol import Clock
+from pfr_numpyro.sweeps.regression_coefficients import is_tall, update_coefficients
+from pfr_numpyro.sweeps.regression_state import (
+    RegressionData,
+    RegressionState,
+    effects,
+    fitted_values,
+)
+
+
+@dataclass(frozen=True)
+class RegressionSampler:
+    """The ``Sampler`` for ``models.partial_factor``."""
+
+    prior: RegressionPrior
+    binary: bool = False
+
+    def sweep(
+        self, key: PRNGKeyArray, state: RegressionState, data: RegressionData, clock: Clock
+    ) -> RegressionState:
+        loading_key, noise_key, move_key, coefficient_key, latent_key, gap_key, score_key = jax.random.split(
+            key, 7
+        )
+        prior, k = self.prior, len(state.theta)
+        sigma_prior = prior.global_scales(k, self.binary)["sigma"]
+
+        if k and prior.is_paper:
+            state = factors.update_horseshoe_loadings(loading_key, state, data, prior)
+        elif k:
+            state = factors.update_normal_loadings(loading_key, state, data)
+        state = factors.update_means_and_noise(noise_key, state, data, prior)
+        if k:
+            state = factors.move_factors(move_key, state, data, prior)
+
+        state = update_coefficients(coefficient_key, state, data, clock, prior, self.binary)
+
+        signed = self.binary and is_tall(*data.X.shape, k, len(state.alpha))
+        if signed or data.y_gaps is not None:
+            state = rows.update_latent_response(latent_key, state, data, prior, signed)
+        if data.X_gaps is not None:
+            state = rows.update_gaps(gap_key, state, data, prior, sigma_prior)
+        return rows.update_scores(score_key, state, data, prior, sigma_prior) if k else state
+
+    def record(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
+        """The regression of y on X. A probit's scale is arbitrary, so it is given in residual sds."""
+        marginal = integrate_scores(state.loadings, state.psi, state.x_mean, *effects(state, self.prior))
+        residual_sd = jnp.sqrt(state.scales["sigma"] ** 2 + marginal.factor_variance)
+        draw = {
+            "beta": marginal.beta,
+            "alpha": state.alpha.at[0].add(marginal.intercept_shift),
+            "fitted": fitted_values(state, data, marginal),
+            "sigma": state.scales["sigma"],
+            "residual_sd": residual_sd,
+        }
+        return {name: value / residual_sd for name, value in draw.items()} if self.binary else draw
+
+    def snapshot(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
+        return {"loadings": state.loadings, "psi": state.psi, "x_mean": state.x_mean}

@@ -1,0 +1,82 @@
+"""Scales under the priors of ``ScalePrior``: local, shared and noise."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, PRNGKeyArray
+
+from pfr_numpyro.priors.regression import ScalePrior
+from pfr_numpyro.updates.random import open_uniform, try_bounded_gamma
+
+GRID_POINTS = 32
+
+
+def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> Float[Array, "*batch"]:
+    """The prior's log density for the scale's logarithm, up to a constant."""
+    shape, low, high = prior
+    density = 2 * shape * log_scale - (shape + 0.5) * jnp.log1p(jnp.exp(2 * log_scale))
+    return jnp.where((log_scale > jnp.log(low)) & (log_scale < jnp.log(high)), density, -jnp.inf)
+
+
+def slice_local_scales(
+    key: PRNGKeyArray, scales: Float[Array, "*batch"], values: Float[Array, "*batch"], high: float = jnp.inf
+) -> Float[Array, "*batch"]:
+    """Half-Cauchy scales under ``high``, each of one normal value (Damien, Wakefield and Walker 1999).
+
+    Under the slice, the precision is a truncated exponential.
+    """
+    height, position = open_uniform(key, (2, *scales.shape))
+    least = high**-2.0
+    width = (scales**-2 + 1 - height) / height - least
+    decay = jnp.maximum(values**2 / 2 * width, 1e-20)
+    return jax.lax.rsqrt(least - width * jnp.log1p(position * jnp.expm1(-decay)) / decay)
+
+
+def update_scales(
+    key: PRNGKeyArray,
+    scales: Float[Array, "*batch"],
+    count: ArrayLike,
+    sum_of_squares: Float[Array, "*batch"],
+    shape: float,
+    low: ArrayLike = 0.0,
+    shrinkage: Float[Array, "*batch"] | None = None,
+) -> Float[Array, "*batch"]:
+    """Half-Cauchy or Strawderman–Berger scales above ``low``, each of ``count`` normal values.
+
+    A gamma variable ν makes the precision conditionally gamma. With ``shrinkage`` the target has the
+    further factor s exp(−shrinkage s²/2), which a Metropolis test accounts for.
+    """
+    uniform_key, normal_key = jax.random.split(key)
+    uniforms = open_uniform(uniform_key, (4, *scales.shape))
+    normals = jax.random.normal(normal_key, (2, *scales.shape))
+    # Gamma(1) is an exponential, and Gamma(3/2) adds half a squared normal.
+    nu = (-jnp.log(uniforms[0]) + (2 * shape - 1) * normals[0] ** 2 / 2) / (1 + scales**-2)
+    upper = jnp.maximum(low, 1e-15) ** -2.0
+    precision, accepted = try_bounded_gamma(
+        (jnp.asarray(count) + 1) / 2, sum_of_squares / 2 + nu, upper, normals[1], uniforms[1:3]
+    )
+    proposal = jax.lax.rsqrt(precision)
+    if shrinkage is not None:
+        accepted &= jnp.log(uniforms[3] * scales / proposal) < shrinkage * (scales**2 - proposal**2) / 2
+    return jnp.where(accepted, proposal, scales)
+
+
+def update_noise_scale(
+    key: PRNGKeyArray,
+    scale: Float[Array, ""],
+    residuals: Float[Array, " n"],
+    other_variance: Float[Array, "#n"],
+    prior: ScalePrior,
+) -> Float[Array, ""]:
+    """σ, where residuals have variance σ² + ``other_variance``.
+
+    A Gibbs draw on a grid of random spacing, on which the current value has a random place.
+    """
+    uniforms = open_uniform(key, (GRID_POINTS + 2,))
+    finest = 0.5 / len(residuals) ** 0.5
+    spacing = finest * (0.3 / finest) ** uniforms[-1]
+    grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS) - jnp.floor(uniforms[-2] * GRID_POINTS))
+    variance = jnp.exp(2 * grid)[:, None] + other_variance
+    log_density = log_scale_density(grid, prior) - (jnp.log(variance) + residuals**2 / variance).sum(1) / 2
+    return jnp.exp(grid[jnp.argmax(log_density - jnp.log(-jnp.log(uniforms[:-2])))])
