@@ -57,14 +57,15 @@ def partial_factor(
         return numpyro.sample(name, distribution.expand(shape).to_event())
 
     scales = {
-        name: sample(name, BetaPrimeScale(*scale)) for name, scale in prior.global_scales(k, binary).items()
+        name: sample(name, BetaPrimeScale(*scale))
+        for name, scale in prior.global_scales(p, k, binary).items()
     }
-    local_scale = BetaPrimeScale(*prior.local_scale)
+    direct_local, theta_local = (BetaPrimeScale(*prior.local_scale(size, binary)) for size in (p, k))
     x_mean = sample("x_mean", wide, p)
     psi = sample("psi", StrawdermanBerger(noise_floor), p)
     alpha = sample("alpha", wide, design.shape[1])
     direct = sample(
-        "direct", dist.Normal(0, scales["direct_scale"] * sample("direct_local_scale", local_scale, p)), p
+        "direct", dist.Normal(0, scales["direct_scale"] * sample("direct_local_scale", direct_local, p)), p
     )
 
     scores, loadings, theta = jnp.zeros((n, 0)), jnp.zeros((p, 0)), jnp.zeros(0)
@@ -77,7 +78,7 @@ def partial_factor(
             loading_spread = sample("loading_scale", dist.HalfCauchy(), k)
             theta_spread = scales["theta_scale"] * loading_spread
         loadings = sample("loadings", dist.Normal(0, loading_spread), p, k)
-        theta = sample("theta", dist.Normal(0, theta_spread * sample("theta_local_scale", local_scale, k)), k)
+        theta = sample("theta", dist.Normal(0, theta_spread * sample("theta_local_scale", theta_local, k)), k)
 
     if prior.is_paper:
         gamma = direct / psi

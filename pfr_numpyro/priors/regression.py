@@ -8,6 +8,7 @@ HALF_CAUCHY = 0.5
 STRAWDERMAN_BERGER = 1.0
 # A pole at zero lets a term that the data do not need switch itself off.
 SWITCHABLE = 0.25
+PROBIT_MIN_NOISE = 0.3
 
 
 class ScalePrior(NamedTuple):
@@ -32,17 +33,18 @@ class RegressionPrior:
         deviation of a rank-k SVD.
     min_noise
         The least noise standard deviation of y and of any predictor, whatever the data.
-    max_scale, max_local_scale
-        Upper bounds on the global scales of y's regression, and on its horseshoes' local scales.
+    max_effect
+        For a probit only: about the largest standard deviation that one term may give the latent
+        response. Separable classes put no upper limit on the coefficients, so the prior must.
     location_scale
         The standard deviation of the normal priors on means and on covariates' coefficients.
+        A probit uses at most 5.
     """
 
     family: Literal["default", "paper"] = "default"
     noise_floor: float = 0.5
     min_noise: float = 1e-4
-    max_scale: float = math.inf
-    max_local_scale: float = math.inf
+    max_effect: float = 3.0
     location_scale: float = 100.0
 
     def __post_init__(self) -> None:
@@ -51,41 +53,41 @@ class RegressionPrior:
         for name in ("noise_floor", "min_noise"):
             if not 0 <= getattr(self, name) < 1:
                 raise ValueError(f"{name} must lie in [0, 1), not {getattr(self, name)!r}.")
-        for name in ("max_scale", "max_local_scale"):
-            if not getattr(self, name) >= 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)!r}.")
+        if not 1 <= self.max_effect < math.inf:
+            raise ValueError(f"max_effect must be finite and at least 1, not {self.max_effect!r}.")
         if not 0 < self.location_scale < math.inf:
             raise ValueError(f"location_scale must be positive and finite, not {self.location_scale!r}.")
 
     @classmethod
     def resolve(cls, prior: "str | RegressionPrior", *, binary: bool = False, dtype: str = "float64") -> Self:
-        """The prior that a name stands for. A prior object is taken as it is."""
+        """The prior that a name or object stands for, for this kind of response and precision."""
         if isinstance(prior, cls):
-            return prior
-        if prior not in ("default", "paper"):
+            resolved = prior
+        elif prior in ("default", "paper"):
+            resolved = cls("paper", noise_floor=0.0, min_noise=0.0) if prior == "paper" else cls()
+        else:
             raise ValueError(f'prior must be "default", "paper" or a RegressionPrior, not {prior!r}.')
-        named = cls("paper", noise_floor=0.0, min_noise=0.0) if prior == "paper" else cls()
-        if prior == "default" and dtype == "float32":
-            named = replace(named, min_noise=1e-2)
-        # Separable classes put no upper limit on the coefficients, so the prior must.
-        return replace(named, max_scale=3.0, max_local_scale=1e3, location_scale=5.0) if binary else named
+        if dtype == "float32" and resolved.min_noise:
+            resolved = replace(resolved, min_noise=max(resolved.min_noise, 1e-2))
+        return replace(resolved, location_scale=min(resolved.location_scale, 5.0)) if binary else resolved
 
     @property
     def is_paper(self) -> bool:
         return self.family == "paper"
 
-    @property
-    def local_scale(self) -> ScalePrior:
-        return ScalePrior(HALF_CAUCHY, high=self.max_local_scale)
+    def local_scale(self, size: int, binary: bool) -> ScalePrior:
+        """The local scales of a horseshoe on ``size`` of y's coefficients."""
+        return ScalePrior(HALF_CAUCHY, high=max(size / 2, 5.0) if binary else math.inf)
 
-    def global_scales(self, n_factors: int, binary: bool) -> dict[str, ScalePrior]:
+    def global_scales(self, n_features: int, n_factors: int, binary: bool) -> dict[str, ScalePrior]:
         """The global scales of y's regression, by site name. Without factors it is a plain horseshoe."""
-        least_noise = max(self.min_noise, 0.1) if binary else self.min_noise
+        most = self.max_effect if binary else math.inf
+        largest_local = self.local_scale(n_features, binary=True).high
         scales = {
-            "sigma": ScalePrior(STRAWDERMAN_BERGER, least_noise, self.max_scale),
-            "direct_scale": ScalePrior(HALF_CAUCHY, high=self.max_scale),
+            "sigma": ScalePrior(STRAWDERMAN_BERGER, PROBIT_MIN_NOISE if binary else self.min_noise, most),
+            "direct_scale": ScalePrior(HALF_CAUCHY, high=most / largest_local),
         }
         if n_factors and not self.is_paper:
-            scales["theta_scale"] = ScalePrior(HALF_CAUCHY, high=self.max_scale)
-            scales["ridge_scale"] = ScalePrior(SWITCHABLE, high=self.max_scale)
+            scales["theta_scale"] = ScalePrior(HALF_CAUCHY, high=most)
+            scales["ridge_scale"] = ScalePrior(SWITCHABLE, high=most / math.sqrt(n_features))
         return scales

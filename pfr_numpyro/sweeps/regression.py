@@ -35,7 +35,7 @@ class RegressionSampler:
             key, 7
         )
         prior, k = self.prior, len(state.theta)
-        sigma_prior = prior.global_scales(k, self.binary)["sigma"]
+        sigma_prior = prior.global_scales(len(state.psi), k, self.binary)["sigma"]
 
         if k and prior.is_paper:
             state = factors.update_horseshoe_loadings(loading_key, state, data, prior)

@@ -62,7 +62,7 @@ def update_coefficients(
     """
     scale_key, latent_key, alpha_key, relocation_key, draw_key, local_key = jax.random.split(key, 6)
     (n, p), k = data.X.shape, len(state.theta)
-    priors = prior.global_scales(k, binary)
+    priors = prior.global_scales(p, k, binary)
     active = active_factors(state, data)
 
     design = predictors(state, data)
@@ -123,7 +123,7 @@ def update_coefficients(
     # Lifting a large scale cancels most digits of a float32.
     if p > 1 and target.dtype == jnp.float64 and RELOCATIONS:
         covariance = block.marginal_covariance(system.grams, scales)
-        threshold = min(max(p / LARGE_SCALES, 1.0), prior.max_local_scale / 10)
+        threshold = max(p / LARGE_SCALES, 1.0)
         local, covariance = relocate_scales(
             relocation_key, local, omega, design, target, covariance, root, threshold, RELOCATIONS
         )
@@ -139,7 +139,7 @@ def update_coefficients(
         local_key,
         jnp.concatenate([local, state.theta_local_scale]),
         jnp.concatenate([direct / omega, theta / spread]),
-        prior.max_local_scale,
+        jnp.concatenate([jnp.full(size, prior.local_scale(size, binary).high) for size in (p, k)]),
     )
     return state._replace(
         alpha=alpha,

@@ -14,7 +14,7 @@ def state_from_sites(
     """A probit's ``latent_y`` is no site, and is left for the caller to draw."""
     n, p = data.X.shape
     theta = sites.get("theta", jnp.zeros(0))
-    scales = {name: sites[name] for name in prior.global_scales(len(theta), binary)}
+    scales = {name: sites[name] for name in prior.global_scales(p, len(theta), binary)}
     return RegressionState(
         scores=sites.get("scores", jnp.zeros((n, 0))).T,
         loadings=sites.get("loadings", jnp.zeros((p, 0))).T,

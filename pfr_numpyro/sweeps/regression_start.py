@@ -62,7 +62,7 @@ def starting_states(
     loading_scale = np.maximum(np.sqrt((loadings**2).sum(axis=1) / max(p, 1)), 1e-3)
     if prior.is_paper:
         loading_scale[:] = np.median(loading_scale[:k]) if k else 1
-    scale_priors = prior.global_scales(capacity, binary)
+    scale_priors = prior.global_scales(p, capacity, binary)
     typical = {
         "sigma": 0.5,
         "direct_scale": 0.3 / max(p, 1),
@@ -75,7 +75,7 @@ def starting_states(
             name: np.clip(typical[name] * rng.lognormal(), 1.1 * bounds.low, 0.9 * bounds.high)
             for name, bounds in scale_priors.items()
         }
-        local = np.minimum(np.abs(rng.standard_cauchy(p)), min(p, 0.9 * prior.max_local_scale))
+        local = np.minimum(np.abs(rng.standard_cauchy(p)), min(p, 0.9 * prior.local_scale(p, binary).high))
         fields = {
             "scores": np.sqrt(n) * basis.T + 0.1 * rng.standard_normal((capacity, n)),
             "loadings": loadings,

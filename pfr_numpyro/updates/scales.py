@@ -20,14 +20,17 @@ def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> F
 
 
 def slice_local_scales(
-    key: PRNGKeyArray, scales: Float[Array, "*batch"], values: Float[Array, "*batch"], high: float = jnp.inf
+    key: PRNGKeyArray,
+    scales: Float[Array, "*batch"],
+    values: Float[Array, "*batch"],
+    high: ArrayLike = jnp.inf,
 ) -> Float[Array, "*batch"]:
     """Half-Cauchy scales under ``high``, each of one normal value (Damien, Wakefield and Walker 1999).
 
     Under the slice, the precision is a truncated exponential.
     """
     height, position = open_uniform(key, (2, *scales.shape))
-    least = high**-2.0
+    least = jnp.asarray(high) ** -2.0
     width = (scales**-2 + 1 - height) / height - least
     decay = jnp.maximum(values**2 / 2 * width, 1e-20)
     return jax.lax.rsqrt(least - width * jnp.log1p(position * jnp.expm1(-decay)) / decay)
