@@ -10,9 +10,9 @@ from jaxtyping import PRNGKeyArray
 from pfr_numpyro.marginal import integrate_scores
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.sweeps import regression_factors as factors
-from pfr_numpyro.sweeps import regression_rows as rows
 from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.regression_coefficients import is_tall, update_coefficients
+from pfr_numpyro.sweeps.regression_coefficients import update_coefficients
+from pfr_numpyro.sweeps.regression_rows import update_rows
 from pfr_numpyro.sweeps.regression_state import (
     RegressionData,
     RegressionState,
@@ -31,9 +31,7 @@ class RegressionSampler:
     def sweep(
         self, key: PRNGKeyArray, state: RegressionState, data: RegressionData, clock: Clock
     ) -> RegressionState:
-        loading_key, noise_key, move_key, coefficient_key, latent_key, gap_key, score_key = jax.random.split(
-            key, 7
-        )
+        loading_key, noise_key, move_key, coefficient_key, row_key = jax.random.split(key, 5)
         prior, k = self.prior, len(state.theta)
         sigma_prior = prior.global_scales(len(state.psi), k, self.binary)["sigma"]
 
@@ -46,13 +44,7 @@ class RegressionSampler:
             state = factors.move_factors(move_key, state, data, prior)
 
         state = update_coefficients(coefficient_key, state, data, clock, prior, self.binary)
-
-        signed = self.binary and is_tall(*data.X.shape, k, len(state.alpha))
-        if signed or data.y_gaps is not None:
-            state = rows.update_latent_response(latent_key, state, data, prior, signed)
-        if data.X_gaps is not None:
-            state = rows.update_gaps(gap_key, state, data, prior, sigma_prior)
-        return rows.update_scores(score_key, state, data, prior, sigma_prior) if k else state
+        return update_rows(row_key, state, data, prior, sigma_prior, self.binary)
 
     def record(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
         """The regression of y on X. A probit's scale is arbitrary, so it is given in residual sds."""

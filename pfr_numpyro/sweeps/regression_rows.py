@@ -1,7 +1,11 @@
 """The part of the regression sweep that updates what belongs to each row: gaps, latents and scores."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import log_ndtr
 from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.marginal import integrate_scores
@@ -13,60 +17,79 @@ from pfr_numpyro.sweeps.regression_state import (
     factor_target,
     fitted_values,
     predictors,
-    response,
 )
 from pfr_numpyro.updates.missing import impute_predictors
 from pfr_numpyro.updates.probit import signed_normal
 from pfr_numpyro.updates.random import open_uniform
-from pfr_numpyro.updates.scales import update_noise_scale
+from pfr_numpyro.updates.scales import normal_log_likelihood, update_noise_scale
 from pfr_numpyro.updates.scores import draw_scores
 
 
-def update_latent_response(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior, signed: bool
+def update_rows(
+    key: PRNGKeyArray,
+    state: RegressionState,
+    data: RegressionData,
+    prior: RegressionPrior,
+    noise: ScalePrior,
+    binary: bool,
 ) -> RegressionState:
-    """Draw y's gaps and, if ``signed``, a probit's other latent responses, given everything else."""
-    gap_key, sign_key = jax.random.split(key)
+    """σ, the latent responses and the scores, each with the later ones integrated out; then X's gaps.
+
+    Drawn with σ held, any of them would absorb y's noise and keep σ where it is. The latent responses
+    of y's gaps are not read, so a step before this one may leave them stale.
+    """
+    sigma_key, gap_key, sign_key, score_key, predictor_key = jax.random.split(key, 5)
+    n = len(data.y)
     theta_star, gamma = effects(state, prior)
-    latent, sigma = response(state, data), state.scales["sigma"]
-    mean = latent - factor_target(state, data, gamma) + theta_star @ state.scores
-    if signed:
-        latent = signed_normal(open_uniform(sign_key, mean.shape), mean, sigma, data.y)
-    if data.y_gaps is not None:
-        latent = jnp.where(data.y_gaps, mean + sigma * jax.random.normal(gap_key, mean.shape), latent)
-    return state._replace(latent_y=latent)
+    marginal = integrate_scores(state.loadings, state.psi, state.x_mean, theta_star, gamma)
+    fitted = fitted_values(state, data, marginal)
+
+    def log_likelihood(variance: Array) -> Array:
+        if binary:
+            rows = log_ndtr(data.y * fitted / jnp.sqrt(variance))
+        else:
+            rows = normal_log_likelihood(data.y - fitted, variance)
+        return rows if data.y_gaps is None else jnp.where(data.y_gaps, 0, rows)
+
+    sigma = update_noise_scale(
+        sigma_key, state.scales["sigma"], marginal.factor_variance, log_likelihood, n, noise
+    )
+    residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
+    latent = state.latent_y
+    if binary:
+        latent = signed_normal(open_uniform(sign_key, (n,)), fitted, residual_sd, data.y)
+    if latent is not None and data.y_gaps is not None:
+        latent = jnp.where(data.y_gaps, fitted + residual_sd * jax.random.normal(gap_key, (n,)), latent)
+    state = state._replace(latent_y=latent, scales={**state.scales, "sigma": sigma})
+
+    if len(theta_star):
+        linear = (predictors(state, data) @ marginal.weights.T - marginal.weights @ state.x_mean).T
+        scores = draw_scores(
+            score_key,
+            marginal.precision + jnp.outer(theta_star, theta_star) / sigma**2,
+            linear + jnp.outer(theta_star, factor_target(state, data, gamma)) / sigma**2,
+        )
+        state = state._replace(scores=scores)
+    return state if data.X_gaps is None else update_gaps(predictor_key, state, data, prior, noise)
 
 
 def update_gaps(
     key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior, noise: ScalePrior
 ) -> RegressionState:
-    """σ with the gaps of X integrated out, since they could otherwise absorb y's noise, then the gaps."""
+    """σ with the gaps of X integrated out, then the gaps."""
     assert data.X_gaps is not None
     sigma_key, gap_key = jax.random.split(key)
     theta_star, gamma = effects(state, prior)
     expected = jnp.where(data.X_gaps, state.x_mean + state.scores.T @ state.loadings, data.X)
     residuals = factor_target(state._replace(filled_X=expected), data, gamma) - theta_star @ state.scores
     gap_variance = jnp.where(data.X_gaps, (state.psi * gamma) ** 2, 0).sum(1)
-    sigma = update_noise_scale(sigma_key, state.scales["sigma"], residuals, gap_variance, noise)
+    sigma = update_noise_scale(
+        sigma_key,
+        state.scales["sigma"],
+        gap_variance,
+        partial(normal_log_likelihood, residuals),
+        len(residuals),
+        noise,
+    )
     filled = impute_predictors(gap_key, expected, data.X_gaps, state.psi, gamma, residuals, sigma)
     return state._replace(filled_X=filled, scales={**state.scales, "sigma": sigma})
-
-
-def update_scores(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior, noise: ScalePrior
-) -> RegressionState:
-    """σ with the scores integrated out, since they could otherwise absorb y's noise, then the scores."""
-    sigma_key, score_key = jax.random.split(key)
-    theta_star, gamma = effects(state, prior)
-    marginal = integrate_scores(state.loadings, state.psi, state.x_mean, theta_star, gamma)
-    residuals = response(state, data) - fitted_values(state, data, marginal)
-    sigma = update_noise_scale(
-        sigma_key, state.scales["sigma"], residuals, marginal.factor_variance[None], noise
-    )
-    linear = marginal.weights @ predictors(state, data).T - (marginal.weights @ state.x_mean)[:, None]
-    scores = draw_scores(
-        score_key,
-        marginal.precision + jnp.outer(theta_star, theta_star) / sigma**2,
-        linear + jnp.outer(theta_star, factor_target(state, data, gamma)) / sigma**2,
-    )
-    return state._replace(scores=scores, scales={**state.scales, "sigma": sigma})

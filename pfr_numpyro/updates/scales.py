@@ -1,5 +1,7 @@
 """Scales under the priors of ``ScalePrior``: local, shared and noise."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +11,7 @@ from jaxtyping import Float, PRNGKeyArray
 from pfr_numpyro.priors.regression import ScalePrior
 from pfr_numpyro.updates.random import open_uniform, try_bounded_gamma
 
-GRID_POINTS = 32
+GRID_POINTS = 16
 
 
 def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> Float[Array, "*batch"]:
@@ -68,18 +70,25 @@ def update_scales(
 def update_noise_scale(
     key: PRNGKeyArray,
     scale: Float[Array, ""],
-    residuals: Float[Array, " n"],
     other_variance: Float[Array, "#n"],
+    log_likelihood: Callable[[Float[Array, "grid #n"]], Float[Array, "grid n"]],
+    count: int,
     prior: ScalePrior,
 ) -> Float[Array, ""]:
-    """σ, where residuals have variance σ² + ``other_variance``.
+    """σ, where each of ``count`` rows has variance σ² + ``other_variance``, and a likelihood for that.
 
     A Gibbs draw on a grid of random spacing, on which the current value has a random place.
     """
     uniforms = open_uniform(key, (GRID_POINTS + 2,))
-    finest = 0.5 / len(residuals) ** 0.5
+    finest = 0.5 / count**0.5
     spacing = finest * (0.3 / finest) ** uniforms[-1]
     grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS) - jnp.floor(uniforms[-2] * GRID_POINTS))
     variance = jnp.exp(2 * grid)[:, None] + other_variance
-    log_density = log_scale_density(grid, prior) - (jnp.log(variance) + residuals**2 / variance).sum(1) / 2
+    log_density = log_scale_density(grid, prior) + log_likelihood(variance).sum(1)
     return jnp.exp(grid[jnp.argmax(log_density - jnp.log(-jnp.log(uniforms[:-2])))])
+
+
+def normal_log_likelihood(
+    residuals: Float[Array, " n"], variance: Float[Array, "grid #n"]
+) -> Float[Array, "grid n"]:
+    return -(jnp.log(variance) + residuals**2 / variance) / 2
