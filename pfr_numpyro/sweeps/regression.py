@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PRNGKeyArray
@@ -19,6 +18,7 @@ from pfr_numpyro.sweeps.regression_state import (
     effects,
     fitted_values,
 )
+from pfr_numpyro.updates.stream import Stream, with_stream
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,24 @@ class RegressionSampler:
     def sweep(
         self, key: PRNGKeyArray, state: RegressionState, data: RegressionData, clock: Clock
     ) -> RegressionState:
-        loading_key, noise_key, move_key, coefficient_key, row_key = jax.random.split(key, 5)
+        return with_stream(self.update, key, state, data, clock)
+
+    def update(
+        self, stream: Stream, state: RegressionState, data: RegressionData, clock: Clock
+    ) -> RegressionState:
         prior, k = self.prior, len(state.theta)
         sigma_prior = prior.global_scales(len(state.psi), k, self.binary)["sigma"]
 
         if k and prior.is_paper:
-            state = factors.update_horseshoe_loadings(loading_key, state, data, prior)
+            state = factors.update_horseshoe_loadings(stream, state, data, prior)
         elif k:
-            state = factors.update_normal_loadings(loading_key, state, data)
-        state = factors.update_means_and_noise(noise_key, state, data, prior)
+            state = factors.update_normal_loadings(stream, state, data)
+        state = factors.update_means_and_noise(stream, state, data, prior)
         if k:
-            state = factors.move_factors(move_key, state, data, prior)
+            state = factors.move_factors(stream, state, data, prior)
 
-        state = update_coefficients(coefficient_key, state, data, clock, prior, self.binary)
-        return update_rows(row_key, state, data, prior, sigma_prior, self.binary)
+        state = update_coefficients(stream, state, data, clock, prior, self.binary)
+        return update_rows(stream, state, data, prior, sigma_prior, self.binary)
 
     def record(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
         """The regression of y on X. A probit's scale is arbitrary, so it is given in residual sds."""

@@ -1,12 +1,12 @@
 """The half of the regression sweep that updates y's regression, given the factor model."""
 
 import os
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.sweeps.protocol import Clock
@@ -22,6 +22,7 @@ from pfr_numpyro.updates import regression_block as block
 from pfr_numpyro.updates.probit import update_collapsed_latents
 from pfr_numpyro.updates.relocation import relocate_scales
 from pfr_numpyro.updates.scales import slice_local_scales
+from pfr_numpyro.updates.stream import Stream
 
 TARGET_ACCEPTANCE = 0.35
 RELOCATIONS = int(os.environ.get("REL", 4))
@@ -48,58 +49,70 @@ def is_tall(n: int, p: int, k: int, c: int) -> bool:
     return n > 2 * (p + k + c + 2)
 
 
-def update_coefficients(
-    key: PRNGKeyArray,
-    state: RegressionState,
-    data: RegressionData,
-    clock: Clock,
-    prior: RegressionPrior,
-    binary: bool,
-) -> RegressionState:
-    """The global scales with all coefficients integrated out, then the coefficients, then local scales.
+class Columns(NamedTuple):
+    """y's regression as rows of numbers: zero for a row without a response, and compressed if tall."""
 
-    Rows without a response are left out, so their latent responses must be drawn again before use.
-    """
-    scale_key, latent_key, alpha_key, relocation_key, draw_key, local_key = jax.random.split(key, 6)
-    (n, p), k = data.X.shape, len(state.theta)
-    priors = prior.global_scales(p, k, binary)
-    active = active_factors(state, data)
+    design: Float[Array, "m p"]
+    scores: Float[Array, "m k"]
+    covariates: Float[Array, "m c"]
+    response: Float[Array, " m"]
+    offset: Float[Array, " m"]
+    observed: Float[Array, ""]
+    tall: bool
 
+
+def regression_columns(state: RegressionState, data: RegressionData, prior: RegressionPrior) -> Columns:
     design = predictors(state, data)
     if prior.is_paper:
         design = (design - state.scores.T @ state.loadings) / state.psi
-    blocks = [
-        design,
-        state.scores.T * active,
-        data.covariates,
-        response(state, data)[:, None],
-        data.offset[:, None],
-    ]
-    count = jnp.asarray(n, float)
+    scores = state.scores.T * active_factors(state, data)
+    blocks = [design, scores, data.covariates, response(state, data)[:, None], data.offset[:, None]]
+    observed = jnp.asarray(len(design), float)
     if data.y_gaps is not None:
         blocks = [jnp.where(data.y_gaps[:, None], 0, part) for part in blocks]
-        count -= data.y_gaps.sum()
-    tall = is_tall(n, p, k, len(state.alpha))
+        observed -= data.y_gaps.sum()
+    tall = is_tall(*design.shape, len(state.theta), len(state.alpha))
     design, scores, covariates, y, offset = block.compress_rows(*blocks) if tall else blocks
+    return Columns(design, scores, covariates, y[:, 0], offset[:, 0], observed, tall)
 
-    def gram(columns: Array, scale: Array) -> Array:
-        scaled = columns * scale
-        return scaled @ scaled.T
 
-    # The paper's θ has no global scale of its own: its term comes last, with a scale fixed at 1.
-    grams = {"sigma": jnp.eye(len(y)), "direct_scale": gram(design, state.direct_local_scale)}
-    if k:
-        grams["theta_scale"] = gram(scores, state.loading_scale * state.theta_local_scale)
-    if "ridge_scale" in priors:
-        grams["ridge_scale"] = design @ design.T if data.gram is None else data.gram
+def gram(columns: Float[Array, "m d"], scale: Float[Array, " d"]) -> Float[Array, "m m"]:
+    scaled = columns * scale
+    return scaled @ scaled.T
+
+
+def update_collapsed(
+    stream: Stream,
+    state: RegressionState,
+    data: RegressionData,
+    clock: Clock,
+    columns: Columns,
+    grams: dict[str, Float[Array, "m m"]],
+    prior: RegressionPrior,
+    binary: bool,
+) -> tuple[RegressionState, Float[Array, " m"], Float[Array, "m m"], Float[Array, "m m"]]:
+    """The global scales, a probit's latent responses and α, with the other coefficients integrated out.
+
+    ``grams`` has each term's Gram matrix under the name of its global scale. A name that the prior
+    lacks has its scale fixed at 1. Also returns what is left of y for those terms and the noise, and its
+    covariance's Cholesky factor and the covariance itself.
+    """
+    priors = prior.global_scales(len(state.psi), len(state.theta), binary)
+    grams = {"sigma": jnp.eye(len(columns.response)), **grams}
+    names = [*priors, *(name for name in grams if name not in priors)]
     system = block.Collapsed(
-        jnp.stack(list(grams.values())), covariates, y[:, 0], offset[:, 0], count, prior.location_scale
+        [grams[name] for name in names],
+        columns.covariates,
+        columns.response,
+        columns.offset,
+        columns.observed,
+        prior.location_scale,
     )
-    moves = np.insert(scale_moves(len(priors), binary), [len(priors)] * (len(grams) - len(priors)), 0, axis=1)
+    moves = np.insert(scale_moves(len(priors), binary), [len(priors)] * (len(names) - len(priors)), 0, axis=1)
     scales, stretch, factors, chances = block.update_global_scales(
-        scale_key,
+        stream,
         system,
-        jnp.array([state.scales.get(name, 1.0) for name in grams]),
+        jnp.array([state.scales.get(name, 1.0) for name in names]),
         list(priors.values()),
         jnp.exp(state.log_steps)[:, None] * moves,
     )
@@ -112,39 +125,63 @@ def update_coefficients(
     if binary:
         state = state._replace(latent_y=stretch * response(state, data))
         system = system._replace(response=stretch * system.response)
-        if not tall:
-            latent = update_collapsed_latents(latent_key, system, factors, data.y, LATENT_PASSES)
+        if not columns.tall:
+            latent, factors = update_collapsed_latents(stream, system, factors, data.y, LATENT_PASSES)
             state, system = state._replace(latent_y=latent), system._replace(response=latent)
-            factors = block.factorize(system, jnp.log(scales), jnp.zeros(()))
 
-    alpha = block.draw_covariate_effects(jax.random.normal(alpha_key, state.alpha.shape), factors)
-    target = system.response - system.offset - covariates @ alpha
-    omega, local, root = state.scales["direct_scale"], state.direct_local_scale, factors.root
+    alpha = block.draw_covariate_effects(stream.normal(len(state.alpha)), factors)
+    target = system.response - system.offset - system.covariates @ alpha
+    return state._replace(alpha=alpha), target, factors.root, block.marginal_covariance(system.grams, scales)
+
+
+def update_coefficients(
+    stream: Stream,
+    state: RegressionState,
+    data: RegressionData,
+    clock: Clock,
+    prior: RegressionPrior,
+    binary: bool,
+) -> RegressionState:
+    """The global scales with all coefficients integrated out, then the coefficients, then local scales.
+
+    Rows without a response are left out, so their latent responses must be drawn again before use.
+    """
+    p, k = len(state.psi), len(state.theta)
+    columns = regression_columns(state, data, prior)
+    design, local = columns.design, state.direct_local_scale
+    grams = {"direct_scale": gram(design, local)}
+    if k:
+        grams["theta_scale"] = gram(columns.scores, state.loading_scale * state.theta_local_scale)
+    if state.ridge is not None:
+        grams["ridge_scale"] = design @ design.T if data.gram is None else data.gram
+    state, target, root, covariance = update_collapsed(
+        stream, state, data, clock, columns, grams, prior, binary
+    )
+
+    omega, spread = state.scales["direct_scale"], theta_spread(state)
     # Lifting a large scale cancels most digits of a float32.
     if p > 1 and target.dtype == jnp.float64 and RELOCATIONS:
-        covariance = block.marginal_covariance(system.grams, scales)
         threshold = max(p / LARGE_SCALES, 1.0)
         local, covariance = relocate_scales(
-            relocation_key, local, omega, design, target, covariance, root, threshold, RELOCATIONS
+            stream, local, omega, design, target, covariance, root, threshold, RELOCATIONS
         )
         root = block.cholesky(covariance)
 
-    spread = theta_spread(state)
-    terms = [(design, omega * local), (scores, spread * state.theta_local_scale)]
-    if "ridge_scale" in priors:
-        terms.append((design, jnp.full(p, state.scales["ridge_scale"])))
-    direct, theta, *ridge = block.draw_coefficients(draw_key, root, target, state.scales["sigma"], terms)
+    parts = (
+        [omega * local] if state.ridge is None else [omega * local, jnp.full(p, state.scales["ridge_scale"])]
+    )
+    terms = [(design, jnp.stack(parts)), (columns.scores, (spread * state.theta_local_scale)[None])]
+    (direct, *ridge), (theta,) = block.draw_coefficients(stream, root, target, state.scales["sigma"], terms)
 
     local = slice_local_scales(
-        local_key,
+        stream,
         jnp.concatenate([local, state.theta_local_scale]),
         jnp.concatenate([direct / omega, theta / spread]),
-        jnp.concatenate([jnp.full(size, prior.local_scale(size, binary).high) for size in (p, k)]),
+        np.repeat([prior.local_scale(size, binary).high for size in (p, k)], [p, k]),
     )
     return state._replace(
-        alpha=alpha,
         direct=direct,
-        theta=jnp.where(active, theta, 0),
+        theta=jnp.where(active_factors(state, data), theta, 0),
         ridge=ridge[0] if ridge else None,
         direct_local_scale=local[:p],
         theta_local_scale=local[p:],

@@ -1,9 +1,8 @@
 """The half of the regression sweep that updates the factor model of X."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import HALF_CAUCHY, STRAWDERMAN_BERGER, RegressionPrior, ScalePrior
 from pfr_numpyro.sweeps.regression_state import (
@@ -16,9 +15,9 @@ from pfr_numpyro.sweeps.regression_state import (
     theta_spread,
 )
 from pfr_numpyro.updates.loadings import draw_normal, scan_factors
-from pfr_numpyro.updates.random import open_uniform
 from pfr_numpyro.updates.scales import log_scale_density, slice_local_scales, update_scales
 from pfr_numpyro.updates.score_moves import draw_shift, draw_stretch
+from pfr_numpyro.updates.stream import Stream
 
 
 def score_statistics(
@@ -29,13 +28,10 @@ def score_statistics(
     return scores @ scores.T, scores @ predictors(state, data) - jnp.outer(scores.sum(1), state.x_mean)
 
 
-def update_normal_loadings(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData
-) -> RegressionState:
+def update_normal_loadings(stream: Stream, state: RegressionState, data: RegressionData) -> RegressionState:
     """The default prior's loadings, each factor's scale first with its loadings integrated out."""
     k, p = state.loadings.shape
-    uniform_key, normal_key = jax.random.split(key)
-    size, direction, height = open_uniform(uniform_key, (3, k))
+    (size, direction, height), noise = stream.uniform(3, k), stream.normal(k, p)
     # A scale is known to about 1/√p while its factor is needed, and hardly at all once it is not.
     steps = 4 * (2 * direction - 1) * (4 * p) ** (-size / 2)
     unit_theta = state.theta / (state.scales["theta_scale"] * state.theta_local_scale)
@@ -53,8 +49,9 @@ def update_normal_loadings(
             - unit_theta[factor] ** 2 / variance / 2
         )
         variance = jnp.where(jnp.log(height[factor]) < new - old, variance[1], variance[0])
-        noise = jax.random.normal(jax.random.fold_in(normal_key, factor), (p,))
-        return draw_normal(precision + 1 / variance, linear, noise), scales.at[factor].set(jnp.sqrt(variance))
+        return draw_normal(precision + 1 / variance, linear, noise[factor]), scales.at[factor].set(
+            jnp.sqrt(variance)
+        )
 
     loadings, scales = scan_factors(
         redraw,
@@ -68,7 +65,7 @@ def update_normal_loadings(
 
 
 def update_horseshoe_loadings(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior
+    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
 ) -> RegressionState:
     """The paper's loadings, each factor's together with its θ, then their local scales and τ.
 
@@ -76,8 +73,7 @@ def update_horseshoe_loadings(
     """
     assert state.loading_local_scale is not None
     k, p = state.loadings.shape
-    normal_key, local_key, shared_key = jax.random.split(key, 3)
-    noise = jax.random.normal(normal_key, (k, p + 2))
+    noise = stream.normal(k, p + 2)
     theta_star, gamma = effects(state, prior)
     gram, cross = score_statistics(state, data)
     projected = state.scores @ factor_target(state, data, gamma)
@@ -102,27 +98,26 @@ def update_horseshoe_loadings(
     active = active_factors(state, data)
     theta = jnp.where(active, theta_star + loadings @ gamma, 0)
     tau = state.loading_scale[0]
-    local = slice_local_scales(local_key, state.loading_local_scale, loadings / tau)
+    local = slice_local_scales(stream, state.loading_local_scale, loadings / tau)
     local = jnp.where(active[:, None], local, 1)
     squares = ((loadings / local) ** 2).sum() + ((theta / state.theta_local_scale) ** 2).sum()
-    tau = update_scales(shared_key, tau, data.n_factors * (p + 1), squares, HALF_CAUCHY)
+    tau = update_scales(stream, tau, data.n_factors * (p + 1), squares, HALF_CAUCHY)
     return state._replace(
         loadings=loadings, theta=theta, loading_local_scale=local, loading_scale=jnp.full(k, tau)
     )
 
 
 def update_means_and_noise(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior
+    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
 ) -> RegressionState:
     """μ, then ψ. The paper's λ = γ ψ moves with ψ, which leaves y's likelihood unchanged."""
-    mean_key, psi_key = jax.random.split(key)
     n, p = data.X.shape
     residuals = predictors(state, data) - state.scores.T @ state.loadings
     precision = state.psi**-2
     x_mean = draw_normal(
         n * precision + prior.location_scale**-2,
         residuals.sum(0) * precision,
-        jax.random.normal(mean_key, (p,)),
+        stream.normal(p),
     )
     shrinkage = None
     if prior.is_paper:
@@ -130,31 +125,30 @@ def update_means_and_noise(
             precision * (state.direct / (state.scales["direct_scale"] * state.direct_local_scale)) ** 2
         )
     squares = ((residuals - x_mean) ** 2).sum(0)
-    psi = update_scales(psi_key, state.psi, n, squares, STRAWDERMAN_BERGER, data.noise_floor, shrinkage)
+    psi = update_scales(stream, state.psi, n, squares, STRAWDERMAN_BERGER, data.noise_floor, shrinkage)
     direct = state.direct * psi / state.psi if prior.is_paper else state.direct
     return state._replace(x_mean=x_mean, psi=psi, direct=direct)
 
 
 def move_factors(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior
+    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
 ) -> RegressionState:
     """Shift and stretch the scores against the means and the loadings."""
-    shift_key, stretch_key = jax.random.split(key)
     n = len(data.y)
     theta_star, _ = effects(state, prior)
     means = jnp.append(state.x_mean, state.alpha[0])
     loadings = jnp.column_stack([state.loadings, theta_star])
-    shift = draw_shift(shift_key, state.scores, loadings, means, prior.location_scale)
+    shift = draw_shift(stream, state.scores, loadings, means, prior.location_scale)
     means -= shift @ loadings
     scores = state.scores + shift[:, None]
 
     squares = (scores**2).sum(1)
     if prior.is_paper:
         active_squares = squares @ active_factors(state, data)
-        stretch = draw_stretch(stretch_key, n * data.n_factors, active_squares, state.loading_scale[0])[None]
+        stretch = draw_stretch(stream, n * data.n_factors, active_squares, state.loading_scale[0])[None]
     else:
         stretch = jnp.where(
-            active_factors(state, data), draw_stretch(stretch_key, n, squares, state.loading_scale), 1
+            active_factors(state, data), draw_stretch(stream, n, squares, state.loading_scale), 1
         )
     return state._replace(
         x_mean=means[:-1],

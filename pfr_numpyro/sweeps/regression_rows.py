@@ -2,11 +2,9 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr
-from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.marginal import integrate_scores
 from pfr_numpyro.priors.regression import RegressionPrior, ScalePrior
@@ -20,13 +18,13 @@ from pfr_numpyro.sweeps.regression_state import (
 )
 from pfr_numpyro.updates.missing import impute_predictors
 from pfr_numpyro.updates.probit import signed_normal
-from pfr_numpyro.updates.random import open_uniform
 from pfr_numpyro.updates.scales import normal_log_likelihood, update_noise_scale
-from pfr_numpyro.updates.scores import draw_scores
+from pfr_numpyro.updates.scores import solve_scores
+from pfr_numpyro.updates.stream import Stream
 
 
 def update_rows(
-    key: PRNGKeyArray,
+    stream: Stream,
     state: RegressionState,
     data: RegressionData,
     prior: RegressionPrior,
@@ -38,7 +36,6 @@ def update_rows(
     Drawn with σ held, any of them would absorb y's noise and keep σ where it is. The latent responses
     of y's gaps are not read, so a step before this one may leave them stale.
     """
-    sigma_key, gap_key, sign_key, score_key, predictor_key = jax.random.split(key, 5)
     n = len(data.y)
     theta_star, gamma = effects(state, prior)
     marginal = integrate_scores(state.loadings, state.psi, state.x_mean, theta_star, gamma)
@@ -52,44 +49,43 @@ def update_rows(
         return rows if data.y_gaps is None else jnp.where(data.y_gaps, 0, rows)
 
     sigma = update_noise_scale(
-        sigma_key, state.scales["sigma"], marginal.factor_variance, log_likelihood, n, noise
+        stream, state.scales["sigma"], marginal.factor_variance, log_likelihood, n, noise
     )
     residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
     latent = state.latent_y
     if binary:
-        latent = signed_normal(open_uniform(sign_key, (n,)), fitted, residual_sd, data.y)
+        latent = signed_normal(stream.uniform(n), fitted, residual_sd, data.y)
     if latent is not None and data.y_gaps is not None:
-        latent = jnp.where(data.y_gaps, fitted + residual_sd * jax.random.normal(gap_key, (n,)), latent)
+        latent = jnp.where(data.y_gaps, fitted + residual_sd * stream.normal(n), latent)
     state = state._replace(latent_y=latent, scales={**state.scales, "sigma": sigma})
 
     if len(theta_star):
         linear = (predictors(state, data) @ marginal.weights.T - marginal.weights @ state.x_mean).T
-        scores = draw_scores(
-            score_key,
+        scores = solve_scores(
             marginal.precision + jnp.outer(theta_star, theta_star) / sigma**2,
             linear + jnp.outer(theta_star, factor_target(state, data, gamma)) / sigma**2,
+            stream.normal(*linear.shape),
         )
         state = state._replace(scores=scores)
-    return state if data.X_gaps is None else update_gaps(predictor_key, state, data, prior, noise)
+    return state if data.X_gaps is None else update_gaps(stream, state, data, prior, noise)
 
 
 def update_gaps(
-    key: PRNGKeyArray, state: RegressionState, data: RegressionData, prior: RegressionPrior, noise: ScalePrior
+    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior, noise: ScalePrior
 ) -> RegressionState:
     """σ with the gaps of X integrated out, then the gaps."""
     assert data.X_gaps is not None
-    sigma_key, gap_key = jax.random.split(key)
     theta_star, gamma = effects(state, prior)
     expected = jnp.where(data.X_gaps, state.x_mean + state.scores.T @ state.loadings, data.X)
     residuals = factor_target(state._replace(filled_X=expected), data, gamma) - theta_star @ state.scores
     gap_variance = jnp.where(data.X_gaps, (state.psi * gamma) ** 2, 0).sum(1)
     sigma = update_noise_scale(
-        sigma_key,
+        stream,
         state.scales["sigma"],
         gap_variance,
         partial(normal_log_likelihood, residuals),
         len(residuals),
         noise,
     )
-    filled = impute_predictors(gap_key, expected, data.X_gaps, state.psi, gamma, residuals, sigma)
+    filled = impute_predictors(stream, expected, data.X_gaps, state.psi, gamma, residuals, sigma)
     return state._replace(filled_X=filled, scales={**state.scales, "sigma": sigma})

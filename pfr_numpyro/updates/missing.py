@@ -1,13 +1,14 @@
 """Missing predictors, given the factors and the response."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float
+
+from pfr_numpyro.updates.stream import Stream
 
 
 def impute_predictors(
-    key: PRNGKeyArray,
+    stream: Stream,
     expected: Float[Array, "n p"],
     gaps: Bool[Array, "n p"],
     psi: Float[Array, " p"],
@@ -19,7 +20,7 @@ def impute_predictors(
 
     A draw from the factor model alone is corrected along the one direction that y speaks of.
     """
-    noise = jax.random.normal(key, (len(expected), len(psi) + 1))
+    noise = stream.normal(len(expected), len(psi) + 1)
     deviations = jnp.where(gaps, psi * noise[:, 1:], 0)
     pull = jnp.where(gaps, psi**2 * gamma, 0)
     surprise = (residuals - deviations @ gamma - sigma * noise[:, 0]) / (sigma**2 + pull @ gamma)

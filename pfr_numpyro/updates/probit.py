@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
-from pfr_numpyro.updates.random import open_uniform
 from pfr_numpyro.updates.regression_block import Collapsed, Factorization
+from pfr_numpyro.updates.stream import Stream
 
 
 def signed_normal(
@@ -23,14 +23,17 @@ def signed_normal(
 
 
 def update_collapsed_latents(
-    key: PRNGKeyArray, system: Collapsed, factors: Factorization, signs: Float[Array, " n"], passes: int
-) -> Float[Array, " n"]:
-    """Each latent response given the others, with every coefficient integrated out. Sign 0 stays 0."""
+    stream: Stream, system: Collapsed, factors: Factorization, signs: Float[Array, " n"], passes: int
+) -> tuple[Float[Array, " n"], Factorization]:
+    """Each latent response given the others, with every coefficient integrated out. Sign 0 stays 0.
+
+    The factorization comes back with α's linear term for the new responses.
+    """
     n = len(signs)
     inverse = cho_solve((factors.root, True), jnp.eye(n))
-    pulled = inverse @ system.covariates
-    precision = inverse - pulled @ cho_solve((factors.covariate_root, True), pulled.T)
-    uniforms = open_uniform(key, (passes * n,))
+    pulled = solve_triangular(factors.covariate_root, system.covariates.T @ inverse, lower=True)
+    precision = inverse - pulled.T @ pulled
+    uniforms = stream.uniform(passes * n)
 
     def update(step: Array, latent: Array) -> Array:
         row = step % n
@@ -38,4 +41,5 @@ def update_collapsed_latents(
         mean = latent[row] - variance * precision[row] @ (latent - system.offset)
         return latent.at[row].set(signed_normal(uniforms[step], mean, jnp.sqrt(variance), signs[row]))
 
-    return lax.fori_loop(0, passes * n, update, system.response)
+    latent = lax.fori_loop(0, passes * n, update, system.response)
+    return latent, factors._replace(covariate_whitened=pulled @ (latent - system.offset))

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import ScalePrior
-from pfr_numpyro.updates.random import open_uniform
 from pfr_numpyro.updates.scales import log_scale_density
+from pfr_numpyro.updates.stream import Stream
 
 
 class Collapsed(NamedTuple):
     """The regression's fixed parts. ``count`` rows were observed, however many stand for them here."""
 
-    grams: Float[Array, "g n n"]
+    grams: list[Float[Array, "n n"]]
     covariates: Float[Array, "n c"]
     response: Float[Array, " n"]
     offset: Float[Array, " n"]
@@ -50,7 +50,7 @@ def compress_rows(*blocks: Float[Array, "n _"]) -> list[Float[Array, "m _"]]:
     return jnp.split(rows, [sum(b.shape[1] for b in blocks[:stop]) for stop in range(1, len(blocks))], axis=1)
 
 
-def marginal_covariance(grams: Float[Array, "g n n"], scales: Float[Array, " g"]) -> Float[Array, "n n"]:
+def marginal_covariance(grams: list[Float[Array, "n n"]], scales: Float[Array, " g"]) -> Float[Array, "n n"]:
     return sum((scale**2 * gram for scale, gram in zip(scales, grams, strict=True)), jnp.zeros(()))
 
 
@@ -73,7 +73,7 @@ def factorize(system: Collapsed, log_scales: Float[Array, " g"], log_stretch: Ar
 
 
 def update_global_scales(
-    key: PRNGKeyArray,
+    stream: Stream,
     system: Collapsed,
     scales: Float[Array, " g"],
     priors: list[ScalePrior],
@@ -86,7 +86,7 @@ def update_global_scales(
     their factorization and each move's acceptance probability.
     """
     prior = ScalePrior(*(jnp.array(field) for field in zip(*priors, strict=True)))  # type: ignore[arg-type]
-    direction, height, length = open_uniform(key, (3, len(moves) + 1))
+    direction, height, length = stream.uniform(3, len(moves) + 1)
     # The first pass stays in place, and so evaluates the current point without more code to compile.
     # Steps keep away from zero, where they would cost a factorization and move nothing.
     steps = jnp.pad(moves, ((1, 0), (0, 0))) * (jnp.sign(direction - 0.5) * (0.5 + length))[:, None]
@@ -114,19 +114,16 @@ def draw_covariate_effects(noise: Float[Array, " c"], factors: Factorization) ->
 
 
 def draw_coefficients(
-    key: PRNGKeyArray,
+    stream: Stream,
     root: Float[Array, "n n"],
     target: Float[Array, " n"],
     sigma: Float[Array, ""],
-    terms: list[tuple[Float[Array, "n _"], Float[Array, " _"]]],
-) -> list[Float[Array, " _"]]:
-    """The coefficients of each term, a design and its prior standard deviations, jointly."""
-    sizes = [len(scale) for _, scale in terms]
-    noise = jax.random.normal(key, (sum(sizes) + len(target),))
-    *parts, row_noise = jnp.split(noise, [sum(sizes[: stop + 1]) for stop in range(len(sizes))])
-    prior_draws = [scale * part for (_, scale), part in zip(terms, parts, strict=True)]
-    simulated = sum(design @ draw for (design, _), draw in zip(terms, prior_draws, strict=True))
-    weights = cho_solve((root, True), target - simulated - sigma * row_noise)
+    terms: list[tuple[Float[Array, "n _"], Float[Array, "parts _"]]],
+) -> list[Float[Array, "parts _"]]:
+    """All coefficients jointly. A term is a design, and the prior sds of its coefficients' summands."""
+    prior_draws = [scale * stream.normal(*scale.shape) for _, scale in terms]
+    simulated = sum(design @ draw.sum(0) for (design, _), draw in zip(terms, prior_draws, strict=True))
+    weights = cho_solve((root, True), target - simulated - sigma * stream.normal(len(target)))
     return [
         draw + scale**2 * (weights @ design) for (design, scale), draw in zip(terms, prior_draws, strict=True)
     ]

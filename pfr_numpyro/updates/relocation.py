@@ -9,13 +9,13 @@ predictor that is below it, by an exact Gibbs draw over all of them.
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
-from pfr_numpyro.updates.random import open_uniform
+from pfr_numpyro.updates.stream import Stream
 
 
 def relocate_scales(
-    key: PRNGKeyArray,
+    stream: Stream,
     local_scales: Float[Array, " p"],
     global_scale: Float[Array, ""],
     design: Float[Array, "n p"],
@@ -29,7 +29,7 @@ def relocate_scales(
     n, p = design.shape
     whitener = solve_triangular(root, jnp.eye(n), lower=True)
     whitened, whitened_target = whitener @ design, whitener @ target
-    uniforms = open_uniform(key, (count, p + 2))
+    uniforms = stream.uniform(count, p + 2)
 
     def set_scale(state: tuple, column: Array, value: Array) -> tuple:
         """Sherman–Morrison on the whitened inverse, and on each column's precision and linear term."""
@@ -59,7 +59,9 @@ def relocate_scales(
         inflation = 1 + change * precision
         log_weight = (change * linear**2 / inflation - jnp.log(inflation)) / 2
         gumbel = -jnp.log(-jnp.log(uniforms[:p].at[source].set(uniforms[p + 1])))
-        best = jnp.argmax(jnp.where((scales <= threshold) & (inflation > 0), log_weight + gumbel, -jnp.inf))
+        eligible = (scales <= threshold) & (inflation > 0)
+        # Fused into the argmax, the logarithms would not be vectorised.
+        best = jnp.argmax(lax.optimization_barrier(jnp.where(eligible, log_weight + gumbel, -jnp.inf)))
         return set_scale(state, jnp.where(large[source], best, source), lifted), None
 
     start = (local_scales, covariance, jnp.eye(n), (whitened**2).sum(0), whitened_target @ whitened)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import ScalePrior
-from pfr_numpyro.updates.random import open_uniform, try_bounded_gamma
+from pfr_numpyro.updates.random import try_bounded_gamma
+from pfr_numpyro.updates.stream import Stream
 
 GRID_POINTS = 16
 
@@ -22,7 +23,7 @@ def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> F
 
 
 def slice_local_scales(
-    key: PRNGKeyArray,
+    stream: Stream,
     scales: Float[Array, "*batch"],
     values: Float[Array, "*batch"],
     high: ArrayLike = jnp.inf,
@@ -31,7 +32,7 @@ def slice_local_scales(
 
     Under the slice, the precision is a truncated exponential.
     """
-    height, position = open_uniform(key, (2, *scales.shape))
+    height, position = stream.uniform(2, *scales.shape)
     least = jnp.asarray(high) ** -2.0
     width = (scales**-2 + 1 - height) / height - least
     decay = jnp.maximum(values**2 / 2 * width, 1e-20)
@@ -39,7 +40,7 @@ def slice_local_scales(
 
 
 def update_scales(
-    key: PRNGKeyArray,
+    stream: Stream,
     scales: Float[Array, "*batch"],
     count: ArrayLike,
     sum_of_squares: Float[Array, "*batch"],
@@ -52,9 +53,8 @@ def update_scales(
     A gamma variable ν makes the precision conditionally gamma. With ``shrinkage`` the target has the
     further factor s exp(−shrinkage s²/2), which a Metropolis test accounts for.
     """
-    uniform_key, normal_key = jax.random.split(key)
-    uniforms = open_uniform(uniform_key, (4, *scales.shape))
-    normals = jax.random.normal(normal_key, (2, *scales.shape))
+    uniforms = stream.uniform(4, *scales.shape)
+    normals = stream.normal(2, *scales.shape)
     # Gamma(1) is an exponential, and Gamma(3/2) adds half a squared normal.
     nu = (-jnp.log(uniforms[0]) + (2 * shape - 1) * normals[0] ** 2 / 2) / (1 + scales**-2)
     upper = jnp.maximum(low, 1e-15) ** -2.0
@@ -68,7 +68,7 @@ def update_scales(
 
 
 def update_noise_scale(
-    key: PRNGKeyArray,
+    stream: Stream,
     scale: Float[Array, ""],
     other_variance: Float[Array, "#n"],
     log_likelihood: Callable[[Float[Array, "grid #n"]], Float[Array, "grid n"]],
@@ -79,7 +79,7 @@ def update_noise_scale(
 
     A Gibbs draw on a grid of random spacing, on which the current value has a random place.
     """
-    uniforms = open_uniform(key, (GRID_POINTS + 2,))
+    uniforms = stream.uniform(GRID_POINTS + 2)
     finest = 0.5 / count**0.5
     spacing = finest * (0.3 / finest) ** uniforms[-1]
     grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS) - jnp.floor(uniforms[-2] * GRID_POINTS))

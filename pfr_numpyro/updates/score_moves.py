@@ -3,18 +3,18 @@
 Scores and loadings pin each other, so Gibbs steps alone barely move along these directions.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import HALF_CAUCHY, ScalePrior
-from pfr_numpyro.updates.random import open_uniform, try_gamma
+from pfr_numpyro.updates.random import try_gamma
 from pfr_numpyro.updates.scales import log_scale_density
+from pfr_numpyro.updates.stream import Stream
 
 
 def draw_shift(
-    key: PRNGKeyArray,
+    stream: Stream,
     scores: Float[Array, "k n"],
     loadings: Float[Array, "k p"],
     means: Float[Array, " p"],
@@ -22,7 +22,7 @@ def draw_shift(
 ) -> Float[Array, " k"]:
     """A shift c for F → F + 1 cᵀ and means → means − B c, or zero if the means' prior rejects it."""
     k, n = scores.shape
-    noise = jax.random.normal(key, (k + 2,))
+    noise = stream.normal(k + 2)
     shift = noise[:k] / n**0.5 - scores.mean(1)
     moved = shift @ loadings
     # Half the sum of two squared normals is an exponential.
@@ -31,15 +31,14 @@ def draw_shift(
 
 
 def draw_stretch(
-    key: PRNGKeyArray,
+    stream: Stream,
     count: Array | int,
     sum_of_squares: Float[Array, "*batch"],
     scale: Float[Array, "*batch"],
 ) -> Float[Array, "*batch"]:
     """A multiplier for ``count`` scores, which divides their loadings and those's half-Cauchy ``scale``."""
-    normal_key, uniform_key = jax.random.split(key)
-    uniforms = open_uniform(uniform_key, (2, *scale.shape))
-    gamma, success = try_gamma(count / 2, jax.random.normal(normal_key, scale.shape), uniforms[0])
+    uniforms = stream.uniform(2, *scale.shape)
+    gamma, success = try_gamma(count / 2, stream.normal(*scale.shape), uniforms[0])
     stretch = jnp.sqrt(2 * gamma / sum_of_squares)
     new, old = log_scale_density(jnp.log(jnp.stack([scale / stretch, scale])), ScalePrior(HALF_CAUCHY))
     return jnp.where(success & (jnp.log(uniforms[1]) < new - old), stretch, 1)
