@@ -112,7 +112,7 @@ def _fit(
         groups = None
     if groups is not None:
         limits.append(len(np.unique(groups)))
-    model = tune(prepared, y, shuffled_folds(y, groups, max(2, min(limits)), stratify=stratify))
+    model = tune(prepared, y, shuffled_folds(y, groups, max(2, int(min(limits))), stratify=stratify))
     return make_pipeline(*steps, model.fit(prepared, y))
 
 

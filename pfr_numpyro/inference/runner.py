@@ -185,7 +185,7 @@ def working_memory(job: Job) -> int:
     with numerics(job.dtype), jax.default_device(job.device):
         state = _place(job, first_state(job, job.groups[0]))
         arguments = chunk_arguments(job, job.groups[0], state, next(job.schedule.chunks()))
-        sizes = advance.lower(*arguments).compile().memory_analysis()
+        sizes: Any = advance.lower(*arguments).compile().memory_analysis()
     each = sizes.temp_size_in_bytes + 2 * sizes.output_size_in_bytes
     return sizes.argument_size_in_bytes + count_workers(job) * each
 

@@ -1,0 +1,205 @@
+"""The schema of a config file."""
+
+import pkgutil
+import unicodedata
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+
+def clean_label(label: str) -> str:
+    """A label without outer spaces, and with each accented letter in one standard form."""
+    return unicodedata.normalize("NFC", label.strip())
+
+
+def _as_label(value: Any) -> Any:
+    """Wavelengths and positions may be written without quotes."""
+    return clean_label(str(value)) if type(value) in (str, int, float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Label = Annotated[str, BeforeValidator(_as_label)]
+Labels = Annotated[list[Label], BeforeValidator(_as_list)]
+Location = Annotated[Path, Field(strict=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, ser_json_inf_nan="strings"
+    )
+
+
+class TableFormat(Section):
+    """How a file lays its table out. What is left unset is read off the file, where that is safe."""
+
+    samples: Literal["rows", "columns"] = "rows"
+    header: bool | None = None
+    skip_rows: NonNegativeInt | list[PositiveInt] = 0
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8-sig"
+    sheet: Label | None = None
+    missing: Labels = Field(default=["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
+    id: Label | None = None
+    drop_samples: Labels = Field(default=[])
+
+
+class Data(TableFormat):
+    """The table, and the role of each column. A column without a role is a predictor."""
+
+    path: Location | None = None
+    dataset: Literal["pectin", "case_control"] | None = None
+    response: Label | Annotated[list[Label], Field(min_length=1)] | None = None
+    covariates: Labels = Field(default=[])
+    drop: Labels = Field(default=[])
+    keep: Labels = Field(default=[])
+
+    @property
+    def responses(self) -> list[str]:
+        return [] if self.response is None else _as_list(self.response)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("give either path, for your own table, or dataset, for a packaged one")
+        return self
+
+
+class EstimatorArguments(Section):
+    """What is left unset keeps the estimator's own default."""
+
+    prior_name: ClassVar[str]
+
+    n_factors: Literal["auto"] | NonNegativeInt | None = None
+    prior: Literal["default", "paper"] | dict[str, Any] | None = None
+    standardize: bool | None = None
+    num_warmup: NonNegativeInt | None = None
+    num_samples: PositiveInt | None = None
+    num_chains: PositiveInt | None = None
+    thinning: PositiveInt | None = None
+    dtype: Literal["float64", "float32"] | None = None
+    random_state: NonNegativeInt | None = None
+    progress_bar: bool | None = None
+
+    @property
+    def prior_type(self) -> type:
+        """The class that a table of ``prior`` keys fills. It is imported only when there is one."""
+        return pkgutil.resolve_name(self.prior_name)
+
+
+class RegressionArguments(EstimatorArguments):
+    prior_name = "pfr_numpyro.priors.regression:RegressionPrior"
+
+
+class CovarianceArguments(EstimatorArguments):
+    prior_name = "pfr_numpyro.priors.covariance:CovariancePrior"
+
+    method: Literal["gibbs", "map"] | None = None
+    max_draws_gib: Annotated[float, Field(gt=0)] | None = None
+    n_shards: PositiveInt | None = None
+    rho: Literal["learn"] | Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Evaluation(Section):
+    """Held-out or cross-validated error. Samples that share a value of ``groups`` stay together."""
+
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    folds: Annotated[int, Field(ge=2)] | None = None
+    groups: Label | None = None
+    baselines: bool = True
+    random_state: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if (self.test_fraction is None) == (self.folds is None):
+            raise ValueError("give either test_fraction, for one held-out set, or folds, to cross-validate")
+        return self
+
+
+class Report(Section):
+    """What the result tables state."""
+
+    interval: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    false_discovery_rate: Annotated[float, Field(gt=0, lt=1)] = 0.1
+
+
+class Compute(Section):
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
+    cache: bool | Location = True
+
+
+class Distributed(Section):
+    """Arguments of ``jax.distributed.initialize``, which finds those left unset under SLURM or Open MPI."""
+
+    coordinator_address: str | None = None
+    coordinator_bind_address: str | None = None
+    num_processes: PositiveInt | None = None
+    process_id: NonNegativeInt | None = None
+    local_device_ids: list[NonNegativeInt] | None = None
+    initialization_timeout: PositiveInt = 300
+
+
+class Config(Section):
+    """What every model's config has."""
+
+    model: Literal["partial_factor", "partial_factor_classifier", "factor_covariance"]
+    output: Location
+    data: Data
+    estimator: EstimatorArguments = EstimatorArguments()
+    evaluation: Evaluation | None = None
+    report: Report = Report()
+    compute: Compute = Compute()
+
+    @property
+    def groups(self) -> str | None:
+        return self.evaluation.groups if self.evaluation else None
+
+
+class RegressionConfig(Config):
+    estimator: RegressionArguments = RegressionArguments()
+
+    @model_validator(mode="after")
+    def _has_response(self) -> Self:
+        if not self.data.responses:
+            raise ValueError(f'model "{self.model}" needs data.response, the column to predict')
+        return self
+
+
+class CovarianceConfig(Config):
+    estimator: CovarianceArguments = CovarianceArguments()
+    distributed: Distributed | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data.responses or self.data.covariates:
+            raise ValueError(
+                f'model "{self.model}" takes no data.response or data.covariates. '
+                "To leave columns out, list them in data.drop"
+            )
+        if self.distributed and self.estimator.random_state is None:
+            raise ValueError("[distributed] needs estimator.random_state, so that the processes agree")
+        if self.distributed and (self.estimator.n_shards or 1) < 2:
+            raise ValueError("[distributed] needs estimator.n_shards of 2 or more, best one for each device")
+        if self.distributed and self.evaluation:
+            raise ValueError("[evaluation] runs on one host, so it cannot go with [distributed]")
+        return self
+
+
+class Prediction(Section):
+    """What ``pfr predict`` can be told."""
+
+    data: TableFormat = TableFormat()
+    report: Report = Report()

@@ -1,0 +1,93 @@
+"""Held-out samples: which they are, and what a fit on the others says of them."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedShuffleSplit
+
+from pfr_numpyro.cli.config import Evaluation
+from pfr_numpyro.cli.models import Model
+from pfr_numpyro.cli.samples import Samples
+from pfr_numpyro.estimators.baselines import shuffled_folds
+
+log = logging.getLogger(__name__)
+
+
+class Split(NamedTuple):
+    """Rows to fit and rows to test, and the group of every row."""
+
+    train: np.ndarray
+    test: np.ndarray
+    groups: np.ndarray | None
+
+
+def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, stratify: bool) -> list[Split]:
+    """Only samples with a response are tested. The rest always train, unless their group is under test."""
+    groups = _groups(samples)
+    everyone = np.arange(len(samples.X))
+    known = everyone if y is None else everyone[y.notna()]
+    labels = known if y is None else pd.factorize(y.iloc[known])[0]
+    known_groups = None if groups is None else groups[known]
+    try:
+        if settings.folds is not None:
+            pairs = shuffled_folds(
+                labels, known_groups, settings.folds, stratify=stratify, random_state=settings.random_state
+            )
+        else:
+            ungrouped = StratifiedShuffleSplit if stratify else ShuffleSplit
+            splitter = ungrouped if groups is None else GroupShuffleSplit
+            once = splitter(1, test_size=settings.test_fraction, random_state=settings.random_state)
+            pairs = list(once.split(labels, labels, known_groups))
+    except ValueError as error:
+        raise ValueError(f"[evaluation] cannot split these samples: {error}") from error
+    units = everyone if groups is None else groups
+    tests = [np.sort(known[test]) for _, test in pairs if len(test)]
+    splits = [Split(everyone[~np.isin(units, units[test])], test, groups) for test in tests]
+    if stratify and y is not None and any(y.iloc[split.train].nunique() < 2 for split in splits):
+        raise ValueError(f"[evaluation] leaves a training set with only one class of {y.name!r}.")
+    return splits
+
+
+def _groups(samples: Samples) -> np.ndarray | None:
+    if samples.groups is not None:
+        return pd.factorize(samples.groups)[0]
+    if samples.X.index.has_duplicates:
+        log.info("Samples that share an id stay together in the evaluation.")
+        return pd.factorize(samples.X.index)[0]
+    return None
+
+
+def try_split(
+    model: Model, estimator: Any, X: pd.DataFrame, y: pd.Series | None, split: Split, with_baselines: bool
+) -> dict[str, dict[str, list[Any]]]:
+    """The model's and the baselines' answers for the test rows, as plain lists by column."""
+    fitted = clone(estimator).fit(X.iloc[split.train], None if y is None else y.iloc[split.train])
+    result = {"answers": model.answers(fitted, X.iloc[split.test]).to_dict("list"), "baselines": {}}
+    if with_baselines:
+        rows = split.train if y is None else split.train[y.iloc[split.train].notna()]
+        others = model.baselines(
+            X.iloc[rows].to_numpy(),
+            None if y is None else y.iloc[rows].to_numpy(),
+            None if split.groups is None else split.groups[rows],
+            X.iloc[split.test].to_numpy(),
+        )
+        result["baselines"] = {name: values.tolist() for name, values in others.items()}
+    return result
+
+
+def gather(
+    model: Model, X: pd.DataFrame, y: pd.Series | None, splits: list[Split], results: list[dict[str, Any]]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The held-out answers in the table's order, and the scores of each method over them all."""
+    held_out = pd.concat(
+        pd.DataFrame({"fold": fold, **result["answers"], **result["baselines"]}, split.test)
+        for fold, (split, result) in enumerate(zip(splits, results, strict=True), 1)
+    ).sort_index()
+    if y is not None:
+        held_out.insert(1, "observed", y.iloc[held_out.index].to_numpy())
+    names = list(dict.fromkeys(name for result in results for name in result["baselines"]))
+    scores = model.scores(held_out, names).rename_axis("method")
+    return held_out.set_axis(X.index[held_out.index]).rename_axis(X.index.name or "sample"), scores

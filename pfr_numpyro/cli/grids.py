@@ -1,0 +1,218 @@
+"""Each file format as the same thing: a rectangle of cells, header included."""
+
+import csv
+import gzip
+import itertools
+import logging
+import re
+import zipfile
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int, Shaped
+
+from pfr_numpyro.cli.config import TableFormat
+
+log = logging.getLogger(__name__)
+
+TEXT = np.dtypes.StringDType()
+SEPARATORS = "\t;, "
+PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+
+
+class Grid(NamedTuple):
+    """Cells as text, or as numbers where the format stores numbers, and each row's line in the file."""
+
+    text: Shaped[np.ndarray, "row column"]
+    numbers: Float[np.ndarray, "row column"]
+    lines: Int[np.ndarray, " row"]
+    separator: str | None = None
+    indexed: bool = False
+
+    @property
+    def filled(self) -> Bool[np.ndarray, "row column"]:
+        return (self.text != "") | ~np.isnan(self.numbers)
+
+    def select(self, rows: Any = slice(None), columns: Any = slice(None)) -> "Grid":
+        text, numbers = self.text[rows][:, columns], self.numbers[rows][:, columns]
+        return self._replace(text=text, numbers=numbers, lines=self.lines[rows])
+
+    def words(self, rows: Any, columns: Any) -> list[str]:
+        """One row or column of cells, as a person would write them."""
+        cells = zip(self.text[rows, columns].tolist(), self.numbers[rows, columns].tolist(), strict=True)
+        return [text or ("" if np.isnan(value) else repr(value).removesuffix(".0")) for text, value in cells]
+
+
+def is_skipped(line: int, layout: TableFormat) -> bool:
+    return line in layout.skip_rows if isinstance(layout.skip_rows, list) else line <= layout.skip_rows
+
+
+def read_delimited(path: Path, layout: TableFormat) -> Grid:
+    """CSV and TSV, gzipped or not."""
+    try:
+        with _open_text(path, layout) as file:
+            head = [line[:10_000] for line in itertools.islice(file, 200)]
+            file.seek(0)
+            separator = layout.separator or _likeliest_separator(head)
+            return _rectangle(_records(file, separator, layout), path)._replace(separator=separator)
+    except UnicodeError as error:
+        raise ValueError(
+            f'{path} is not text in the encoding {layout.encoding}. Set data.encoding: "cp1252" for a CSV '
+            'file from Excel on Western Windows, "utf-16" for its Unicode text.'
+        ) from error
+    except (EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from error
+
+
+def _open_text(path: Path, layout: TableFormat) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        return opener(path, "rt", encoding=layout.encoding, newline="")
+    except LookupError as error:
+        raise ValueError(f"data.encoding: {error}.") from error
+
+
+def _likeliest_separator(lines: list[str]) -> str:
+    """The separator that sets most numbers apart. Counting separators would be fooled by decimal commas."""
+
+    def numbers_found(separator: str) -> int:
+        cells = (cell.strip().strip('"') for line in lines[-20:] for cell in line.split(separator))
+        return sum(PLAIN_NUMBER.fullmatch(cell) is not None for cell in cells)
+
+    present = [separator for separator in SEPARATORS if any(separator in line for line in lines)]
+    return max(present, key=numbers_found, default=",")
+
+
+def _records(file: IO[str], separator: str, layout: TableFormat) -> dict[int, np.ndarray]:
+    """The stripped cells of each record, by the line on which it starts."""
+    lines = ("\n" if is_skipped(number, layout) else line for number, line in enumerate(file, 1))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    records, start = {}, 1
+    try:
+        for cells in reader:
+            if cells:
+                records[start] = np.strings.strip(np.array(cells, TEXT))
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"Line {start} cannot be split at {separator!r} ({error}). "
+            "Look for a stray quotation mark, or set data.separator."
+        ) from error
+    return records
+
+
+def _rectangle(records: dict[int, np.ndarray], path: Path) -> Grid:
+    """Line the records up. Only lines above the table may have fewer cells than the rest."""
+    used = {line: int(np.flatnonzero(cells != "").max(initial=-1)) + 1 for line, cells in records.items()}
+    lines = [line for line in records if used[line]]
+    if not lines:
+        raise ValueError(f"{path} is empty.")
+    usual = max(Counter(len(records[line]) for line in lines).items(), key=lambda item: item[::-1])[0]
+    width = max(used[line] for line in lines if len(records[line]) == usual)
+    first = next(line for line in lines if len(records[line]) >= max(width - 1, min(width, 2)))
+    if len(records[first]) == used[first] == width - 1:
+        # R's write.table gives the row names no cell in the header.
+        records[first] = np.concatenate([np.array([""], TEXT), records[first]])
+    text = np.zeros((len(records), width), TEXT)
+    for row, (line, cells) in enumerate(records.items()):
+        if used[line] > width or (used[line] and line > first and len(cells) < width):
+            raise ValueError(
+                f"Line {line} of {path} has {len(cells)} cells, and most lines have {usual}. Mend it, list "
+                f"it in data.skip_rows, as in skip_rows = [{line}], or set data.separator."
+            )
+        text[row, : len(cells)] = cells[:width]
+    return Grid(text, np.broadcast_to(np.nan, text.shape), np.array(list(records)))
+
+
+def read_workbook(path: Path, layout: TableFormat) -> Grid:
+    """One sheet of an xlsx file, with the values that its formulas last had."""
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(f"{path} is not a readable xlsx workbook: {error}") from error
+    try:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs record a size that leaves cells out.
+        rows = list(_choose_sheet(book.worksheets, layout.sheet, path).values)
+    finally:
+        book.close()
+    shape = len(rows), max(map(len, rows), default=0)
+    grid = Grid(np.zeros(shape, TEXT), np.full(shape, np.nan), np.arange(1, len(rows) + 1))
+    for row, cells in enumerate(rows):
+        grid.numbers[row, : len(cells)] = [cell if _is_number(cell) else np.nan for cell in cells]
+        grid.text[row, : len(cells)] = [
+            "" if cell is None or _is_number(cell) else str(cell).strip() for cell in cells
+        ]
+    return grid.select([not is_skipped(line, layout) for line in grid.lines]) if rows else grid
+
+
+def _is_number(cell: Any) -> bool:
+    return type(cell) in (int, float)
+
+
+def _choose_sheet(sheets: list[Any], title: str | None, path: Path) -> Any:
+    def has_numbers(sheet: Any) -> bool:
+        return any(map(_is_number, itertools.chain(*itertools.islice(sheet.values, 50))))
+
+    if title is not None:
+        found = [sheet for sheet in sheets if sheet.title.strip() == title]
+    else:
+        found = sheets if len(sheets) == 1 else list(filter(has_numbers, sheets))
+    if len(found) != 1:
+        raise ValueError(f"Set data.sheet to one of the sheets of {path}: {[s.title for s in sheets]}.")
+    if title is None and len(sheets) > 1:
+        log.info("Reading the sheet %r, the only one with numbers.", found[0].title)
+    return found[0]
+
+
+def read_parquet(path: Path) -> Grid:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Thrift's default limits refuse the footer of a very wide table.
+        limits = dict.fromkeys(("thrift_string_size_limit", "thrift_container_size_limit"), 2**31 - 1)
+        with pyarrow.parquet.ParquetFile(path, **limits) as file:
+            return frame_grid(file.read().to_pandas())
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
+
+
+def read_array(path: Path) -> Grid:
+    """A .npy file, whose rows and columns have positions and no labels."""
+    try:
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a readable .npy array of numbers: {error}") from error
+    if array.ndim != 2 or array.dtype.kind not in "biuf":
+        raise ValueError(f"{path} must hold a 2-D array of numbers, not {array.ndim}-D of {array.dtype}.")
+    return Grid(np.zeros(array.shape, TEXT), array.astype(float), np.arange(1, len(array) + 1))
+
+
+def frame_grid(frame: pd.DataFrame) -> Grid:
+    """A data frame below its labels. An index that is more than a count of rows comes first."""
+    if frame.index.nlevels > 1:
+        frame = frame.set_axis(["/".join(map(str, labels)) for labels in frame.index])
+    indexed = frame.index.name is not None or not frame.index.equals(pd.RangeIndex(len(frame)))
+    shape = len(frame) + 1, frame.shape[1] + indexed
+    grid = Grid(np.zeros(shape, TEXT), np.full(shape, np.nan), np.arange(len(frame) + 1), indexed=indexed)
+    if indexed:
+        name = "" if frame.index.name is None else frame.index.name
+        grid.text[:, 0] = [str(label) for label in (name, *frame.index)]
+    text, numbers = grid.text[:, int(indexed) :], grid.numbers[1:, int(indexed) :]
+    text[0] = [str(label).strip() for label in frame.columns]
+    kinds = np.array([dtype.kind for dtype in frame.dtypes])
+    numeric = np.isin(kinds, list("biuf"))
+    numbers[:, numeric] = frame.loc[:, numeric].to_numpy(float, na_value=np.nan)
+    beyond_floats = np.isin(kinds, list("iu")) & (np.abs(numbers) >= 2**53).any(axis=0)
+    for column in np.flatnonzero(~numeric | beyond_floats):
+        cells = frame.iloc[:, column]
+        text[1:, column] = np.where(cells.isna(), "", [str(cell).strip() for cell in cells])
+    return grid

@@ -1,0 +1,209 @@
+"""What differs from model to model: its estimator, its answers for a sample, its baselines and its tables."""
+
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn import metrics
+from sklearn.covariance import LedoitWolf
+
+import pfr_numpyro
+from pfr_numpyro.cli.config import Config, Report
+from pfr_numpyro.estimators import baselines
+from pfr_numpyro.inference.stores import Job, size_in_bytes
+
+# The most features for which a dense covariance matrix is written, or fitted as a baseline.
+MAX_DENSE = 2000
+
+
+class Model:
+    """``name`` is the value of ``model`` in a config, and ``files`` has all that ``tables`` may give."""
+
+    name: ClassVar[str]
+    estimator_name: ClassVar[str]
+    files: ClassVar[tuple[str, ...]]
+    stratify: ClassVar[bool] = False
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        """What the model says of each sample."""
+        raise NotImplementedError
+
+    def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        """How far each sample is from those of the fit."""
+        raise NotImplementedError
+
+    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+        """Each baseline's answer for the new rows, after tuning on the others."""
+        raise NotImplementedError
+
+    def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
+        """A row of held-out scores for the model, and one for each baseline."""
+        raise NotImplementedError
+
+    def tables(self, estimator: Any) -> dict[str, pd.DataFrame]:
+        """What the fit says of its features, its factors and its own convergence, by file name."""
+        raise NotImplementedError
+
+    def draw_bytes(self, estimator: Any, job: Job) -> tuple[float, float]:
+        """The disk and the memory that a fit's draws take, judged by its first run of the chains."""
+        return size_in_bytes(job.kept), 0
+
+    def description(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        """The answers, distances and factor scores of each sample."""
+        factors = pd.DataFrame(np.asarray(estimator.transform(X)), X.index, estimator.get_feature_names_out())
+        return pd.concat([self.answers(estimator, X), self.distances(estimator, X), factors], axis=1)
+
+
+class Supervised(Model):
+    files = ("coefficients.csv", "loadings.csv", "diagnostics.csv")
+
+    def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        return estimator.outlier_distances(X).set_axis(X.index)
+
+    def tables(self, estimator: Any) -> dict[str, pd.DataFrame]:
+        return {
+            "coefficients.csv": estimator.summary(self.report.interval).rename_axis("feature"),
+            "loadings.csv": estimator.loadings_.rename_axis("feature"),
+            "diagnostics.csv": estimator.diagnostics(),
+        }
+
+
+class Regression(Supervised):
+    name = "partial_factor"
+    estimator_name = "PartialFactorRegressor"
+
+    def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        mean, sd = estimator.predict(X, return_std=True)
+        lower, upper = np.asarray(estimator.predict_interval(X, self.report.interval)).T
+        return pd.DataFrame({"predicted": mean, "sd": sd, "lower": lower, "upper": upper}, X.index)
+
+    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+        fits = {"pls": baselines.fit_pls, "ridge": baselines.fit_ridge}
+        return {name: fit(X, y, groups).predict(new) for name, fit in fits.items()}
+
+    def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
+        observed = held_out["observed"]
+        predicted = held_out[["predicted", *baseline_names]].rename(columns={"predicted": self.name})
+        mse = (predicted.sub(observed, axis=0) ** 2).mean()
+        coverage = pd.Series({self.name: observed.between(held_out["lower"], held_out["upper"]).mean()})
+        columns = {
+            "rmse": np.sqrt(mse),
+            "mse": mse,
+            "r2": 1 - mse / observed.var(ddof=0),
+            "coverage": coverage,
+        }
+        return pd.DataFrame(columns, predicted.columns)
+
+
+class Classification(Supervised):
+    name = "partial_factor_classifier"
+    estimator_name = "PartialFactorClassifier"
+    stratify = True
+
+    def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        probabilities = np.asarray(estimator.predict_proba(X))
+        columns = {
+            f"probability_{label}": probabilities[:, at] for at, label in enumerate(estimator.classes_)
+        }
+        return pd.DataFrame(
+            {"predicted": estimator.classes_[probabilities.argmax(axis=1)], **columns}, X.index
+        )
+
+    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+        second = y == np.unique(y)[1]
+        return {"logistic_ridge": baselines.fit_logistic_ridge(X, second, groups).predict_proba(new)[:, 1]}
+
+    def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
+        column = held_out.filter(regex="^probability_").columns[1]
+        truth = held_out["observed"].map(lambda label: f"probability_{label}" == column)
+        rows = {
+            name: {
+                "brier": np.mean((chance - truth) ** 2),
+                "log_loss": metrics.log_loss(truth, chance, labels=[False, True]),
+                "error_rate": np.mean((chance > 0.5) != truth),
+                "auc": metrics.roc_auc_score(truth, chance) if truth.nunique() == 2 else np.nan,
+            }
+            for name, chance in held_out[[column, *baseline_names]]
+            .rename(columns={column: self.name})
+            .items()
+        }
+        return pd.DataFrame.from_dict(rows, orient="index")
+
+
+class Covariance(Model):
+    name = "factor_covariance"
+    estimator_name = "FactorCovariance"
+    files = (*Supervised.files, "factors.csv", "entries.csv", "covariance.csv")
+
+    def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        return pd.DataFrame({"log_density": np.asarray(estimator.score_samples(X))}, X.index)
+
+    def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        return pd.DataFrame({"squared_mahalanobis": estimator.mahalanobis(X)}, X.index)
+
+    def tables(self, estimator: Any) -> dict[str, pd.DataFrame]:
+        loadings, entries = (
+            estimator.loadings_.rename_axis("feature"),
+            estimator.summary(self.report.interval),
+        )
+        moments = {"location": estimator.location_, "variance": estimator.posterior_.variances()}
+        mixing = {
+            "r_hat": entries["r_hat"].max(),
+            "ess": entries["ess"].min(),
+            "median_ess": entries["ess"].median(),
+        }
+        tables = {
+            "coefficients.csv": pd.DataFrame(moments, loadings.index),
+            "loadings.csv": loadings,
+            "factors.csv": estimator.factor_summary(self.report.interval).rename_axis("factor"),
+            "entries.csv": entries,
+            "diagnostics.csv": pd.DataFrame(mixing, pd.Index(["entries"], name="quantity")),
+        }
+        if len(loadings) <= MAX_DENSE:
+            tables["covariance.csv"] = pd.DataFrame(estimator.covariance_, loadings.index, loadings.index)
+        return tables
+
+    def draw_bytes(self, estimator: Any, job: Job) -> tuple[float, float]:
+        """The first run only warms up. A draw is about a state in float32, and the combiner copies them."""
+        each = 4 * sum(np.size(leaf) for leaf in jax.tree.leaves(job.states))
+        size = min(each * estimator.num_samples, estimator.max_draws_gib * 2**30)
+        return size, size
+
+    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+        """Independent normals and, for a complete table of modest width, Ledoit–Wolf on correlations."""
+        center, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
+        X, new, center, scale = (array[..., scale > 0] for array in (X, new, center, scale))
+        densities = {"independent": np.nansum(stats.norm.logpdf(new, center, scale), axis=1)}
+        if X.shape[1] <= MAX_DENSE and not (np.isnan(X).any() or np.isnan(new).any()):
+            correlation = LedoitWolf(store_precision=False).fit((X - center) / scale).covariance_
+            normal = stats.multivariate_normal(cov=correlation, allow_singular=True)
+            densities["ledoit_wolf"] = (
+                np.atleast_1d(normal.logpdf((new - center) / scale)) - np.log(scale).sum()
+            )
+        return densities
+
+    def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
+        densities = held_out[["log_density", *baseline_names]].rename(columns={"log_density": self.name})
+        return densities.mean(skipna=False).to_frame("mean_log_density")
+
+
+MODELS = (Regression, Classification, Covariance)
+
+
+def make_estimator(config: Config, covariates: list[str], seed: int | None) -> tuple[Model, Any]:
+    model = next(kind for kind in MODELS if kind.name == config.model)(config.report)
+    arguments = config.estimator.model_dump(exclude_none=True) | {"random_state": seed}
+    if isinstance(config.estimator.prior, dict):
+        arguments["prior"] = config.estimator.prior_type(**config.estimator.prior)
+    if covariates:
+        arguments["covariates"] = covariates
+    return model, getattr(pfr_numpyro, model.estimator_name)(**arguments)
+
+
+def model_of(estimator: Any, report: Report) -> Model:
+    return next(kind for kind in MODELS if kind.estimator_name == type(estimator).__name__)(report)

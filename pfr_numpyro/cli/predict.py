@@ -1,0 +1,77 @@
+"""``pfr predict``: a saved model on a new table, whose columns are found by label."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pfr_numpyro.cli.config import Prediction, TableFormat, clean_label
+from pfr_numpyro.cli.config_file import apply_overrides, validate
+from pfr_numpyro.cli.identifiers import identify, refuse_total
+from pfr_numpyro.cli.models import model_of
+from pfr_numpyro.cli.numbers import read_numbers
+from pfr_numpyro.cli.samples import indicators, log_gaps, read_covariates
+from pfr_numpyro.cli.tables import LabelledTable, read_file
+from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.loading import load
+
+log = logging.getLogger(__name__)
+
+# The attribute of a saved model in which `pfr run` notes how it read its table.
+TABLE_ATTRIBUTE = "table"
+
+
+def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd.DataFrame:
+    try:
+        estimator = load(model_file)
+    except FileNotFoundError as error:
+        raise ValueError(str(error)) from error
+    noted = json.loads(estimator.idata_.attrs.get(TABLE_ATTRIBUTE, '{"layout": {}, "levels": {}}'))
+    fitted_id = noted["layout"].pop("id", None)
+    settings = {"data": noted["layout"]}
+    apply_overrides(settings, overrides)
+    options = validate(Prediction, settings, "--set")
+    layout, fitted = options.data, estimator._columns
+    labels = [] if fitted is None else [clean_label(str(label)) for label in fitted]
+
+    table = read_file(table_file, layout, [*labels[:1], layout.id or fitted_id or ""])
+    if layout.id is None and fitted_id in table.labels:
+        layout = layout.model_copy(update={"id": fitted_id})
+    table, ids = identify(table, layout, {*labels, *noted["levels"]})
+    if fitted is None:
+        X = _by_position(table, ids.name, layout)
+    else:
+        X = _by_label(table, labels, noted["levels"], ids.name, layout).set_axis(fitted, axis=1)
+    refuse_total(X.to_numpy(), table.places[-1])
+    log_gaps(X)
+    return model_of(estimator, options.report).description(
+        estimator, X.set_axis(ids.rename(ids.name or "sample"))
+    )
+
+
+def _by_label(
+    table: LabelledTable, labels: list[str], levels: dict[str, list[str]], id_label: Any, layout: TableFormat
+) -> pd.DataFrame:
+    coded = {name for label in levels for name, _ in indicators(label, levels[label])}
+    plain = [label for label in labels if label not in coded]
+    position = {label: at for at, label in enumerate(table.labels)}
+    if absent := [label for label in (*plain, *levels) if label not in position]:
+        raise ValueError(
+            f"The table lacks columns that the model uses: {name_some(absent)}. Its header has "
+            f"{name_some(table.labels)}. For another layout, use --set data.samples=... or data.skip_rows=..."
+        )
+    table.refuse_repeats(plain)
+    used = {*plain, *levels, id_label}
+    if unused := [label for label in table.labels if label not in used]:
+        log.info("The model does not use %s.", name_some(unused))
+    values = pd.DataFrame(read_numbers(table, [position[label] for label in plain], layout), columns=plain)
+    return pd.concat([values, read_covariates(table, list(levels), levels, layout)], axis=1)[labels]
+
+
+def _by_position(table: LabelledTable, id_label: Any, layout: TableFormat) -> pd.DataFrame:
+    """For a model that was fitted to a bare array."""
+    columns = [at for at, label in enumerate(table.labels) if label != id_label]
+    log.info("The model has no column names, so the table's %d columns are taken in order.", len(columns))
+    return pd.DataFrame(read_numbers(table, columns, layout))

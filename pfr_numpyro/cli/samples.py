@@ -1,0 +1,209 @@
+"""A table's columns in the roles that a config gives them."""
+
+import fnmatch
+import hashlib
+import json
+import logging
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pfr_numpyro.cli.config import Config, TableFormat
+from pfr_numpyro.cli.grids import frame_grid
+from pfr_numpyro.cli.identifiers import identify, refuse_total, suspect_ids
+from pfr_numpyro.cli.numbers import is_text, read_numbers
+from pfr_numpyro.cli.packaged import packaged_table
+from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
+from pfr_numpyro.estimators.inputs import name_some
+
+log = logging.getLogger(__name__)
+
+
+class Samples(NamedTuple):
+    """What a fit is given. ``X`` ends with ``covariates``, and ``levels`` has those that were text."""
+
+    X: pd.DataFrame
+    responses: dict[str, pd.Series]
+    covariates: list[str]
+    levels: dict[str, list[str]]
+    groups: pd.Series | None
+
+    def digest(self) -> str:
+        """A hash of the values and labels, which saving the same table another way leaves unchanged."""
+        others = {name: column.tolist() for name, column in self.responses.items()}
+        groups = None if self.groups is None else self.groups.tolist()
+        digest = hashlib.sha256(json.dumps([[*self.X.index], [*self.X.columns], others, groups]).encode())
+        for row in self.X.to_numpy():
+            digest.update(np.where(np.isnan(row), np.nan, row + 0.0))
+        return digest.hexdigest()
+
+
+def read_samples(config: Config) -> Samples:
+    data = config.data
+    roles = _roles(config)
+    unused: list[str] = []
+    if data.path is not None:
+        table = read_file(data.path, data, [*roles, data.id or "", config.groups or ""])
+    else:
+        frame, unused = packaged_table(str(data.dataset))
+        table = label_grid(frame_grid(frame), data, header=True)
+    positions = {label: table.position(label, key) for label, key in roles.items()}
+    dropped = _matching(table, data.drop, "data.drop")
+    kept = _matching(table, data.keep, "data.keep")
+    table, ids = identify(table, data, {*roles, *data.keep})
+    if config.groups is not None:
+        positions[config.groups] = table.position(config.groups, "evaluation.groups")
+    has_role = {*positions, ids.name}
+    if table.first_is_id and table.labels[0] not in data.keep:
+        dropped.add(table.labels[0])
+    if left_out := [label for label in table.labels if label in dropped and label not in has_role]:
+        log.info("Dropping %s.", name_some(left_out))
+    excluded = {*has_role, *dropped, *unused}
+    X = _predictors(table, [at for at, label in enumerate(table.labels) if label not in excluded], kept, data)
+
+    levels = {
+        label: sorted(set(_words(table, positions[label], data).dropna()))
+        for label in data.covariates
+        if _is_categorical(table, positions[label], data)
+    }
+    covariates = read_covariates(table, data.covariates, levels, data)
+    if clashes := [label for label in covariates if label in X]:
+        raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
+    read_response = _classes if config.model == "partial_factor_classifier" else _quantities
+    responses = {name: read_response(table, positions[name], data).set_axis(ids) for name in data.responses}
+    groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
+    X = pd.concat([X, covariates], axis=1).set_axis(ids)
+    log.info("Read %d samples of %d features.", *X.shape)
+    log_gaps(X)
+    return Samples(X, responses, [*covariates], levels, groups)
+
+
+def read_covariates(
+    table: LabelledTable, labels: list[str], levels: dict[str, list[str]], layout: TableFormat
+) -> pd.DataFrame:
+    """Numeric covariates as they are, and the others as a 0/1 column for each level but the first."""
+    columns = {}
+    for label in labels:
+        position = table.position(label, "data.covariates")
+        if label not in levels:
+            columns[label] = _numeric_column(table, position, layout)
+            continue
+        words = _complete_words(table, position, layout)
+        if unknown := sorted(set(words) - set(levels[label])):
+            raise ValueError(f"{label!r} has {name_some(unknown)}; the fit saw {name_some(levels[label])}.")
+        log.info("Coding the covariate %r as indicators, against its level %r.", label, levels[label][0])
+        columns |= {
+            name: (words == level).to_numpy(float) for name, level in indicators(label, levels[label])
+        }
+    return pd.DataFrame(columns, range(len(table.places)))
+
+
+def indicators(label: str, levels: list[str]) -> list[tuple[str, str]]:
+    """The name of each 0/1 column of a text covariate, and the level that it marks."""
+    return [(f"{label}={level}", level) for level in levels[1:]]
+
+
+def _roles(config: Config) -> dict[str, str]:
+    """The key that names each response and covariate."""
+    data = config.data
+    roles: dict[str, str] = {}
+    for key, labels in (("data.response", data.responses), ("data.covariates", data.covariates)):
+        for label in labels:
+            if label in roles or label == data.id:
+                raise ValueError(f"{label!r} is named twice: in {roles.get(label, 'data.id')} and in {key}.")
+            roles[label] = key
+    return roles
+
+
+def _matching(table: LabelledTable, patterns: list[str], key: str) -> set[str]:
+    """The labels that are listed, or that fit a listed pattern with * or ?. Each entry must match."""
+    labels, found = set(table.labels), set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in labels else fnmatch.filter(labels, pattern)
+        found.update(matches or [table.labels[table.position(pattern, key)]])
+    return found
+
+
+def _predictors(
+    table: LabelledTable, columns: list[int], kept: set[str], layout: TableFormat
+) -> pd.DataFrame:
+    labels = [table.labels[column] for column in columns]
+    if not labels or not table.places:
+        raise ValueError(f"No predictor or no sample is left. The header has {name_some(table.labels)}.")
+    if "" in labels:
+        raise ValueError('A column of the table has no name. Name it, or set data.drop = [""].')
+    table.refuse_repeats(labels)
+    values = read_numbers(table, columns, layout)
+    if suspects := [label for label in suspect_ids(values, labels, table.labels[0]) if label not in kept]:
+        raise ValueError(
+            f"The column {name_some(suspects)} looks like an id, and would be a predictor. Name it in "
+            "data.id or data.drop or, if it is a predictor, in data.keep."
+        )
+    refuse_total(values, table.places[-1])
+    return pd.DataFrame(values, columns=labels, copy=False)
+
+
+def log_gaps(X: pd.DataFrame) -> None:
+    gaps = np.isnan(X.to_numpy())
+    if gaps.any():
+        log.info(
+            "Missing values: %d of %d, in %s.", gaps.sum(), gaps.size, name_some(X.columns[gaps.any(axis=0)])
+        )
+
+
+def _words(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
+    words = pd.Series(table.column(position), dtype=object, name=table.labels[position])
+    return words.mask(words.isin(["", *layout.missing]), None)
+
+
+def _complete_words(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
+    words = _words(table, position, layout)
+    for row in np.flatnonzero(words.isna())[:1]:
+        raise ValueError(
+            f"{words.name!r} is missing in {table.places[row]}, and must be known. Fill it in, list the "
+            "sample in data.drop_samples or, if its text is a real value, take that out of data.missing."
+        )
+    return words
+
+
+def _is_categorical(table: LabelledTable, position: int, layout: TableFormat) -> bool:
+    """Whether a covariate is mostly words. A stray word among numbers is an error, not a level."""
+    words = _words(table, position, layout).dropna()
+    worded = np.array([is_text(np.array([word], table.cells.text.dtype), layout) for word in words])
+    if not worded.any() or worded.mean() < 0.5:
+        return False
+    if words.nunique() > len(words) / 2:
+        raise ValueError(
+            f"The covariate {words.name!r} is text with {words.nunique()} values in {len(words)} samples "
+            f"({name_some(words.unique())}), too many to be levels. Write it as plain numbers, or drop it."
+        )
+    return True
+
+
+def _numeric_column(table: LabelledTable, position: int, layout: TableFormat) -> np.ndarray:
+    return read_numbers(table, [position], layout)[:, 0]
+
+
+def _quantities(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
+    return _counting_gaps(pd.Series(_numeric_column(table, position, layout), name=table.labels[position]))
+
+
+def _classes(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
+    """Two labels: whole numbers where they are written so, and otherwise text."""
+    words = _words(table, position, layout)
+    if words.dropna().str.fullmatch(r"[-+]?\d{1,15}([.,]0*)?").all():
+        whole = [None if pd.isna(word) else int(word.replace(",", ".").partition(".")[0]) for word in words]
+        words = pd.Series(whole, dtype=object if None in whole else int, name=words.name)
+    if words.nunique() != 2:
+        raise ValueError(
+            f"The classifier needs two classes, and {words.name!r} has {words.nunique()}: "
+            f"{name_some(words.dropna().unique())}. Merge classes, or fit each against the rest."
+        )
+    return _counting_gaps(words)
+
+
+def _counting_gaps(response: pd.Series) -> pd.Series:
+    if gaps := response.isna().sum():
+        log.info("%r is missing in %d samples, which inform only the factors.", response.name, gaps)
+    return response
