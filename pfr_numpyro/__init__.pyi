@@ -3,6 +3,12 @@ from . import models as models
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import SamplingError as SamplingError
 from .estimators.classifier import PartialFactorClassifier as PartialFactorClassifier
+from .estimators.covariance import FactorCovariance as FactorCovariance
 from .estimators.loading import load as load
 from .estimators.regressor import PartialFactorRegressor as PartialFactorRegressor
+from .inference.kernel.gibbs_within_hmc import GibbsWithinHMC as GibbsWithinHMC
+from .posterior.combiner import combine_shards as combine_shards
+from .posterior.combiner import split_shards as split_shards
+from .posterior.covariance import CovariancePosterior as CovariancePosterior
+from .priors.covariance import CovariancePrior as CovariancePrior
 from .priors.regression import RegressionPrior as RegressionPrior

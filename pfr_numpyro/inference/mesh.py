@@ -1,5 +1,6 @@
 """Placing a sampler's arrays on several devices or hosts, and bringing results back."""
 
+import hashlib
 from typing import Any, NamedTuple
 
 import jax
@@ -67,3 +68,14 @@ def from_first_process(tree: Any, mesh: Mesh | None) -> Any:
     if mesh is None or jax.process_count() == 1:
         return tree
     return jax.tree.map(np.asarray, multihost_utils.broadcast_one_to_all(tree))
+
+
+def require_same_input(X: np.ndarray, settings: str, mesh: Mesh | None) -> None:
+    """Raise in every process unless all were given the same data and settings."""
+    if mesh is None or jax.process_count() == 1:
+        return
+    # Half precision forgives the last-digit differences that unlike processors leave in scaled data.
+    digest = hashlib.sha256(repr((X.shape, settings)).encode() + X.astype(np.float16).tobytes()).digest()
+    digests = multihost_utils.process_allgather(np.frombuffer(digest, np.uint32))
+    if (digests != digests[0]).any():
+        raise ValueError("Every process must call fit with the same whole X and the same settings.")

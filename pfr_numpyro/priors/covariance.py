@@ -5,10 +5,12 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Self
 
-# A heavy-tailed factor's loadings are Student t with this many degrees of freedom, and scale τ^(-1/2).
-LOADING_DOF = 3.0
-# A normal factor's loadings have variance NORMAL_VARIANCE / τ. One τ then suits both kinds.
-NORMAL_VARIANCE = 1.6
+import numpy as np
+
+# A factor's loadings are Student t with 3 degrees of freedom and squared scale 1/τ, or else Cauchy or
+# normal with these multiples of it. One τ then suits neighbouring kinds, so a factor can change kind.
+CAUCHY_SPREAD = 0.55
+NORMAL_SPREAD = 1.6
 # The shape of the gamma prior, of rate 1, on a learned rate of δ.
 DELTA_RATE_SHAPE = 0.5
 
@@ -30,9 +32,9 @@ class CovariancePrior:
         exponential that starts at ``min_noise_rate``.
     min_noise_rate
         Keeps the posterior proper when columns repeat.
-    normal_probability
-        The probability that a factor's loadings are normal, as suits one that touches every variable.
-        Otherwise they are Student t with 3 degrees of freedom.
+    cauchy_probability, normal_probability
+        The probabilities that a factor's loadings are Cauchy, as suits one that touches few variables, or
+        normal, as suits one that touches all. Otherwise they are Student t with 3 degrees of freedom.
     mean_scale
         The standard deviation of the normal prior on the means.
     redundancy_threshold
@@ -45,7 +47,8 @@ class CovariancePrior:
     delta_rate: float | None = None
     noise_rate: float | None = None
     min_noise_rate: float = 1e-6
-    normal_probability: float = 0.5
+    cauchy_probability: float = 1 / 3
+    normal_probability: float = 1 / 3
     mean_scale: float = 1e3
     redundancy_threshold: float | None = None
 
@@ -56,7 +59,7 @@ class CovariancePrior:
                 continue
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise TypeError(f"{field.name} must be a number, not {value!r}.")
-            if field.name == "normal_probability":
+            if field.name.endswith("probability"):
                 valid, wanted = 0 <= float(value) < 1, "at least 0 and under 1"
             elif field.name.endswith("shape"):
                 valid, wanted = 1 <= float(value) < math.inf, "finite and at least 1"
@@ -65,6 +68,14 @@ class CovariancePrior:
             if not valid:
                 raise ValueError(f"{field.name} must be {wanted}, not {value!r}.")
             object.__setattr__(self, field.name, float(value))
+        if self.cauchy_probability + self.normal_probability >= 1:
+            raise ValueError("cauchy_probability and normal_probability must add up to less than 1.")
+
+    @property
+    def kind_probabilities(self) -> tuple[float, float, float]:
+        """The probabilities of Cauchy, Student t and normal loadings."""
+        cauchy, normal = self.cauchy_probability, self.normal_probability
+        return cauchy, 1 - cauchy - normal, normal
 
     @classmethod
     def resolve(cls, prior: "str | Self") -> Self:
@@ -74,9 +85,20 @@ class CovariancePrior:
         if prior == "default":
             return cls()
         if prior == "paper":
-            return cls(delta_rate=1.0, noise_rate=0.3, normal_probability=0.0, redundancy_threshold=1e-4)
+            return cls(
+                delta_rate=1.0,
+                noise_rate=0.3,
+                cauchy_probability=0.0,
+                normal_probability=0.0,
+                redundancy_threshold=1e-4,
+            )
         raise ValueError(f'prior must be "default", "paper" or a CovariancePrior, not {prior!r}.')
 
     def shapes(self, n_factors: int) -> list[float]:
         """The shape of each δ_h."""
         return [self.later_shape if factor else self.first_shape for factor in range(n_factors)]
+
+
+def random_shards(p: int, n_shards: int, rng: np.random.Generator) -> np.ndarray:
+    """Each column's shard. Sizes differ by at most one."""
+    return rng.permutation(p) % n_shards

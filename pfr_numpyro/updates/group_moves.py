@@ -37,9 +37,7 @@ def shear_factors(
         loadings, gram, score_map = state
         source = sources[index]
         row = loadings[source]
-        squares, products = total(
-            ((prior_precision * row**2).sum(1), (prior_precision * loadings * row).sum(1))
-        )
+        squares, products = total((prior_precision @ row**2, (prior_precision * loadings) @ row))
         moving = (factors != source) & (factors < (k if count is None else count))
         precision = jnp.where(moving & moving[:, None], gram + identity * squares, identity)
         shift = solve_scores(precision, (products - gram[source])[:, None], noise[index][:, None])[:, 0]
@@ -69,7 +67,7 @@ def rotate_factors(
     Cauchy proposal. Each row of ``partners`` is a pairing. Returns the matrices by which to multiply
     the loadings and the scores.
     """
-    factors = jnp.arange(len(gram))
+    factors, identity = jnp.arange(len(gram)), jnp.eye(len(gram))
     precision, root = jnp.exp(log_precision), jnp.exp(log_precision / 2)
 
     def turn(state: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
@@ -85,15 +83,12 @@ def rotate_factors(
 
         offset = jnp.arctan(width * cauchy)
         accept = eligible & eligible[partner] & (log_uniform < log_weight(offset) - log_weight(mode / 2))
-        angle = jnp.where(accept & (factors < partner), mode / 2 + offset, 0)
-        angle = (angle - angle[partner])[:, None]
+        tangent = jnp.where(accept & (factors < partner), jnp.tan(mode / 2 + offset), 0)
+        tangent = (tangent - tangent[partner])[:, None]
+        turned = (identity + tangent * (partner[:, None] == factors)) * lax.rsqrt(1 + tangent**2)
+        return (turned @ gram @ turned.T, turned @ rotation), None
 
-        def rotate(matrix: Array) -> Array:
-            return jnp.cos(angle) * matrix + jnp.sin(angle) * matrix[partner]
-
-        return (rotate(rotate(gram).T), rotate(rotation)), None
-
-    start = (gram / root / root[:, None], jnp.eye(len(gram)))
+    start = (gram / root / root[:, None], identity)
     inputs = (partners, jnp.tan(jnp.pi * (uniforms[:, 0] - 0.5)), jnp.log(uniforms[:, 1]))
     (_, rotation), _ = lax.scan(turn, start, inputs)
     ratio = root / root[:, None]

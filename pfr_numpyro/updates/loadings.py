@@ -1,11 +1,15 @@
 """Loadings, one factor at a time and all variables at once, from sufficient statistics."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+BLOCK = 16
+
+type State = tuple[Array, Any]
 type Redraw[Carry] = Callable[[Array, Array, Array, Array, Carry], tuple[Array, Carry]]
 
 
@@ -24,17 +28,38 @@ def scan_factors[Carry](
     precision and linear term of X's likelihood for that factor's p loadings, and returns their new
     values and the carry.
     """
+    k = len(loadings)
+    count = k if count is None else count
 
-    def update(factor: Array, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+    def scan_block(offset: Any, start: Any, stop: Any, gram: Array, cross: Array, state: State) -> State:
+        def update(row: Array, state: State) -> State:
+            loadings, carry = state
+            current, own = loadings[row], gram[row, row]
+            linear = (cross[row] - gram[row] @ loadings + own * current) * noise_precision
+            new, carry = redraw(offset + row, current, own * noise_precision, linear, carry)
+            return loadings.at[row].set(new), carry
+
+        return lax.fori_loop(start, stop, update, state)
+
+    def update_block(index: Array, state: State) -> State:
+        """One matrix product takes out the other blocks, so the scan reads only its own few rows."""
         loadings, carry = state
-        current, own = loadings[factor], gram[factor, factor]
-        linear = (cross[factor] - gram[factor] @ loadings + own * current) * noise_precision
-        new, carry = redraw(factor, current, own * noise_precision, linear, carry)
-        return loadings.at[factor].set(new), carry
+        first = index * BLOCK
+        offset = jnp.minimum(first, k - BLOCK)
+        rows, own_cross, block = (lax.dynamic_slice_in_dim(x, offset, BLOCK) for x in (gram, cross, loadings))
+        inside = lax.dynamic_slice_in_dim(rows, offset, BLOCK, axis=1)
+        outside = lax.dynamic_update_slice_in_dim(rows, jnp.zeros_like(inside), offset, axis=1)
+        stop = jnp.minimum(count - offset, BLOCK)
+        block, carry = scan_block(
+            offset, first - offset, stop, inside, own_cross - outside @ loadings, (block, carry)
+        )
+        return lax.dynamic_update_slice_in_dim(loadings, block, offset, axis=0), carry
 
-    if len(loadings) == 0:
+    if k == 0:
         return loadings, carry
-    return lax.fori_loop(0, len(loadings) if count is None else count, update, (loadings, carry))
+    if k <= 2 * BLOCK:
+        return scan_block(0, 0, count, gram, cross, (loadings, carry))
+    return lax.fori_loop(0, (count + BLOCK - 1) // BLOCK, update_block, (loadings, carry))
 
 
 def draw_normal(

@@ -1,0 +1,296 @@
+"""Covariance estimation by a factor model that finds its own size."""
+
+import math
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float, Int
+from sklearn.base import TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from pfr_numpyro.errors import ConvergenceWarning
+from pfr_numpyro.estimators.base import BayesianEstimator, require_count
+from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, diagnostics_group
+from pfr_numpyro.estimators.inputs import name_some, read_table
+from pfr_numpyro.inference.covariance import CovarianceJob, CovarianceRunner
+from pfr_numpyro.inference.map import find_mode
+from pfr_numpyro.inference.memory import require_memory
+from pfr_numpyro.inference.runner import Schedule, numerics
+from pfr_numpyro.posterior.covariance import CovariancePosterior, RegressionDraws
+from pfr_numpyro.posterior.covariance_factors import AlignedFactors, count_each_draw
+from pfr_numpyro.posterior.diagnostics import summarize
+from pfr_numpyro.priors.covariance import CovariancePrior
+
+MAX_R_HAT = 1.05
+MIN_ESS = 100
+
+
+class FactorCovariance(TransformerMixin, BayesianEstimator):
+    """The posterior of a covariance matrix ΛΛᵀ + Ω, under the multiplicative gamma process prior.
+
+    Parameters
+    ----------
+    n_factors
+        The number of factors in each shard. ``"auto"`` lets the data choose, and 0 is allowed.
+    prior
+        ``"default"``, ``"paper"`` or a ``CovariancePrior``.
+    standardize
+        False keeps the columns' relative scales in the prior.
+    n_shards
+        How many random groups the columns are split into. The groups are spread over JAX's devices.
+    rho
+        The correlation of the factors between shards: a number in [0, 1], or ``"learn"``. At 1 the
+        posterior is that of the unsharded model. Anything else needs two shards or more.
+    method
+        ``"gibbs"`` samples the posterior. ``"map"`` finds one mode quickly, and gives no intervals.
+    num_warmup, num_samples, num_chains, thinning
+        Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
+    max_draws_gib
+        Draws that would take more memory than this are thinned further, down to one for each chain.
+    dtype
+        ``"float64"`` or ``"float32"``.
+    random_state
+        An integer, a NumPy generator or None.
+    progress_bar
+        None shows one in terminals and notebooks only.
+
+    Attributes
+    ----------
+    location_, covariance_, precision_
+        The posterior means of μ and Σ, and the inverse of the latter. The matrices are built on request.
+    n_factors_
+        The posterior mode of the number of factors.
+    posterior_
+        A ``CovariancePosterior``, for blocks, intervals, products and solves in factored form.
+    idata_
+        The draws, as a ``DataTree`` for ArviZ.
+    """
+
+    prior_type = CovariancePrior
+
+    def __init__(
+        self,
+        n_factors: int | str = "auto",
+        *,
+        prior: str | CovariancePrior = "default",
+        standardize: bool = True,
+        n_shards: int = 1,
+        rho: float | str = 1.0,
+        method: str = "gibbs",
+        num_warmup: int = 250,
+        num_samples: int = 250,
+        num_chains: int = 4,
+        thinning: int = 2,
+        max_draws_gib: float = 1.0,
+        dtype: str = "float64",
+        random_state: Any = None,
+        progress_bar: bool | None = None,
+    ) -> None:
+        self.n_factors = n_factors
+        self.prior = prior
+        self.standardize = standardize
+        self.n_shards = n_shards
+        self.rho = rho
+        self.method = method
+        self.num_warmup = num_warmup
+        self.num_samples = num_samples
+        self.num_chains = num_chains
+        self.thinning = thinning
+        self.max_draws_gib = max_draws_gib
+        self.dtype = dtype
+        self.random_state = random_state
+        self.progress_bar = progress_bar
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require_count("n_shards", self.n_shards, 1)
+        if not (_is_number(self.rho, 0, 1) or (isinstance(self.rho, str) and self.rho == "learn")):
+            raise ValueError(f'rho must be a number from 0 to 1, or "learn", not {self.rho!r}.')
+        if self.rho != 1 and self.n_shards == 1:
+            raise ValueError(f"rho={self.rho!r} links shards, so it needs n_shards of at least 2.")
+        if self.method not in ("gibbs", "map"):
+            raise ValueError(f'method must be "gibbs" or "map", not {self.method!r}.')
+        if self.method == "map" and self.n_shards > 1:
+            raise ValueError('method="map" fits the unsharded model, so it needs n_shards=1.')
+        if not _is_number(self.max_draws_gib, math.ulp(0), 2**30):
+            raise ValueError(f"max_draws_gib must be a positive number, not {self.max_draws_gib!r}.")
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored."""
+        self._check_settings()
+        prior, table = CovariancePrior.resolve(self.prior), read_table(X, min_rows=2)
+        scaling = checked_scaling(table, self.standardize)
+        n_factors = None if isinstance(self.n_factors, str) else int(self.n_factors)
+        with numerics(self.dtype):
+            if self.method == "map":
+                draws = find_mode(scaling.apply(table.values), prior, n_factors)
+            else:
+                job = CovarianceJob(
+                    prior=prior,
+                    n_factors=n_factors,
+                    n_shards=int(self.n_shards),
+                    rho=self.rho if isinstance(self.rho, str) else float(self.rho),
+                    num_chains=self.num_chains,
+                    schedule=Schedule(self.num_warmup, self.num_samples, self.thinning),
+                    max_draw_bytes=self.max_draws_gib * 2**30,
+                    dtype=self.dtype,
+                    progress_bar=self.progress_bar,
+                )
+                draws = CovarianceRunner(scaling.apply(table.values), job, self._seed()).sample()
+        posterior = combine_draws(draws, table, scaling)
+        counts = np.full(posterior.draw_shape, draws.loadings.shape[-2])
+        if n_factors is None and self.method == "gibbs":
+            counts = count_each_draw(posterior, len(table.values), prior.redundancy_threshold)
+        tree = posterior.tree
+        tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
+        tree["diagnostics"] = diagnostics_group(posterior)
+        self._adopt(tree, table.columns)
+        if self.method == "gibbs":
+            self._warn_if_unconverged()
+        return self
+
+    def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
+        self.posterior_ = CovariancePosterior(idata)
+        self.location_ = self.posterior_.location
+        self.n_factors_ = int(np.bincount(idata["posterior"]["n_factors"].values.ravel()).argmax())
+        self._factors = AlignedFactors(self.posterior_, self.n_factors_)
+        return super()._adopt(idata, columns)
+
+    def _warn_if_unconverged(self) -> None:
+        """Nine in ten of the entries that carry signal must pass."""
+        found = self.idata_["diagnostics"]
+        r_hat, ess = np.quantile(found["r_hat"].values, 0.9), np.quantile(found["ess"].values, 0.1)
+        if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
+            return
+        kept = self.posterior_.draw_shape[1]
+        remedy = (
+            f"Only {kept} draws a chain fit in max_draws_gib={self.max_draws_gib}: raise it for intervals."
+            if kept < self.num_samples
+            else f"Fit again with num_warmup={4 * max(self.num_warmup, 64)}, "
+            f"num_samples={max(self.num_samples, 250)} and thinning={4 * self.thinning}."
+        )
+        warnings.warn(
+            f"The chains have not converged: a tenth of the entries with signal have R-hat over "
+            f"{r_hat:.2f}, or ESS under {ess:.0f} (wanted: at most {MAX_R_HAT}, at least {MIN_ESS}). "
+            + remedy,
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+    @property
+    def covariance_(self) -> Float[np.ndarray, "p p"]:
+        check_is_fitted(self)
+        return self.posterior_.dense
+
+    @property
+    def precision_(self) -> Float[np.ndarray, "p p"]:
+        check_is_fitted(self)
+        return self.posterior_.dense_precision
+
+    def get_precision(self) -> Float[np.ndarray, "p p"]:
+        return self.precision_
+
+    def covariance_draws(self, rows: Any, cols: Any) -> Float[np.ndarray, "chain draw m"]:
+        """Draws of Σ[rows[i], cols[i]]. Integers are positions, and anything else is a column's label."""
+        rows, cols = self._positions(rows), self._positions(cols)
+        return self.posterior_.entry_draws(rows, cols)
+
+    def regression_draws(self, response: Any) -> RegressionDraws:
+        """Draws of the regression of one column on all the others, in the data's units."""
+        (position,) = self._positions([response])
+        return self.posterior_.regression_draws(position)
+
+    def score_samples(self, X: Any) -> Float[np.ndarray, " n"]:
+        """The log density of each row's observed entries, under ``location_`` and ``covariance_``."""
+        values = self._read_new(X).values
+        return self.posterior_.log_density(values)
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of ``score_samples``."""
+        return float(self.score_samples(X).mean())
+
+    def mahalanobis(self, X: Any) -> Float[np.ndarray, " n"]:
+        """Each row's squared Mahalanobis distance, over its observed entries."""
+        values = self._read_new(X).values
+        return self.posterior_.mahalanobis(values)
+
+    def error_norm(
+        self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
+    ) -> float:
+        """The distance of ``covariance_`` from ``comp_cov``, as scikit-learn's estimators define it."""
+        from sklearn.covariance import EmpiricalCovariance
+
+        holder = EmpiricalCovariance()
+        holder.covariance_ = self.covariance_
+        return float(holder.error_norm(np.asarray(comp_cov), norm, scaling, squared))
+
+    def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
+        """The rows' scores on the factors of ``loadings_``."""
+        values = self._read_new(X).values
+        return self._factors.scores(values)
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array([f"factor{index}" for index in range(self.n_factors_)], dtype=object)
+
+    @property
+    def loadings_(self) -> pd.DataFrame:
+        """Mean loadings in the data's units, aligned across draws and chains, and rotated by varimax."""
+        names = self.get_feature_names_out()
+        return pd.DataFrame((self._factors.loadings * self.posterior_.scale).T, self._labels, names)
+
+    def loading_draws(self) -> Float[np.ndarray, "chain draw p k"]:
+        """The aligned draws, whose mean is ``loadings_``."""
+        check_is_fitted(self)
+        shape = (*self.posterior_.draw_shape, self.n_features_in_, self.n_factors_)
+        require_memory(8 * math.prod(shape), "Holding all draws of the loadings", "Use loadings_.")
+        draws = np.empty(shape)
+        for index, place in enumerate(np.ndindex(shape[:2])):
+            draws[place] = (self._factors.draw(index) * self.posterior_.scale).T
+        return draws
+
+    def factor_summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """Each factor's share of the total variance, on the scale that ``standardize`` sets."""
+        names = pd.Index(self.get_feature_names_out())
+        return summarize(self._factors.explained_share_draws(), names, prob)
+
+    @property
+    def n_factors_probability_(self) -> pd.Series:
+        """The posterior of the number of factors."""
+        check_is_fitted(self)
+        counts = pd.Series(self.idata_["posterior"]["n_factors"].values.ravel(), name="n_factors")
+        return counts.value_counts(normalize=True).sort_index().rename("probability")
+
+    def summary(self, prob: float = 0.9) -> pd.DataFrame:
+        """Mean, standard deviation, central interval, ESS and R-hat of the entries that carry signal."""
+        check_is_fitted(self)
+        rows, cols = (self.idata_["diagnostics"][name].values for name in ("row", "col"))
+        labels = self._labels.to_flat_index()
+        index = pd.MultiIndex.from_arrays([labels[rows], labels[cols]], names=["row", "col"])
+        return summarize(self.posterior_.entry_draws(rows, cols), index, prob)
+
+    def _positions(self, columns: Any) -> Int[np.ndarray, " m"]:
+        check_is_fitted(self)
+        wanted = pd.Index(columns if pd.api.types.is_list_like(columns) else [columns], tupleize_cols=False)
+        if wanted.empty or wanted.inferred_type in ("integer", "boolean"):
+            return np.asarray(wanted.tolist())
+        labels = self._labels.to_flat_index()
+        unique = np.flatnonzero(~labels.duplicated(keep=False))
+        found = labels[unique].get_indexer(wanted)
+        if (found < 0).any():
+            raise ValueError(f"No single column seen in fit is labelled {name_some(wanted[found < 0])}.")
+        return unique[found]
+
+
+def _is_number(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high

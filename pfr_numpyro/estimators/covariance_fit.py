@@ -1,0 +1,76 @@
+"""From a user's table to the covariance posterior's tree."""
+
+import hashlib
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
+from pfr_numpyro.inference.covariance import ShardDraws
+from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
+from pfr_numpyro.posterior.covariance import CovariancePosterior
+from pfr_numpyro.posterior.covariance_factors import signal_entries
+from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.posterior.labels import coordinate
+
+# A variance is the square of a scale, and must itself be a normal floating-point number.
+SCALE_RANGE = (1e-150, 1e150)
+
+
+def checked_scaling(table: Table, standardize: bool) -> Scaling:
+    """The columns' scaling, or an error that names those whose variance cannot be estimated."""
+    scarce = (~np.isnan(table.values)).sum(axis=0) < 2
+    if scarce.any():
+        raise ValueError(f"Column {name_some(table.labels[scarce])} of X has fewer than two values. Drop it.")
+    scaling = fit_scaling(table.values, standardize)
+    if not scaling.varies.any():
+        raise ValueError("Every column of X is constant, so there is no covariance to estimate.")
+    extreme = (scaling.scale < SCALE_RANGE[0]) | (scaling.scale > SCALE_RANGE[1])
+    if extreme.any():
+        raise ValueError(
+            f"The variance of column {name_some(table.labels[extreme])} is beyond floating point. "
+            "Change its units."
+        )
+    return scaling
+
+
+def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> CovariancePosterior:
+    """Label each shard's draws, add the constant columns, and combine."""
+    labels, varying = coordinate(table.labels), np.flatnonzero(scaling.varies)
+    complete = ~np.isnan(table.values).any(axis=0)
+    run = hashlib.sha256(draws.noise_variance[:, -1].tobytes()).hexdigest()[:16]
+
+    def tree(
+        shard: int, position: np.ndarray, loadings: np.ndarray, mean: np.ndarray, noise: np.ndarray
+    ) -> xr.DataTree:
+        facts = {"position": position, "shard": np.full(len(position), shard), "feature": labels[position]}
+        facts |= {"center": scaling.center[position], "scale": scaling.scale[position]}
+        result = shard_tree(
+            loadings, mean, noise, np.array(draws.rho, float), facts | {"complete": complete[position]}
+        )
+        result["posterior"].attrs = {"run": run, "n_features": len(labels)}
+        return result
+
+    arrays = (draws.loadings, draws.mean, draws.noise_variance)
+    trees = [
+        tree(shard, varying[columns[:size]], *(array[:, :, shard, ..., :size] for array in arrays))
+        for shard, (columns, size) in enumerate(
+            zip(draws.partition.columns, draws.partition.real.sum(axis=1), strict=True)
+        )
+        if size
+    ]
+    constant = np.flatnonzero(~scaling.varies)
+    if len(constant):
+        zeros = (np.zeros((*array[:, :, 0].shape[:-1], len(constant)), array.dtype) for array in arrays)
+        trees.append(tree(-1, constant, *zeros))
+    return combine_shards(trees)
+
+
+def diagnostics_group(posterior: CovariancePosterior) -> xr.Dataset:
+    """R-hat and ESS of the entries that carry signal."""
+    rows, cols = signal_entries(posterior)
+    draws: Float[np.ndarray, "chain draw entry"] = posterior.entry_draws(rows, cols)
+    columns = {"row": rows, "col": cols, **mixing(draws)._asdict()}
+    return xr.Dataset({name: ("entry", values) for name, values in columns.items()})

@@ -1,0 +1,216 @@
+"""Running the covariance sampler: starts, the choice of truncation, and a limit on the draws kept."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from pfr_numpyro.inference.memory import require_memory
+from pfr_numpyro.inference.mesh import Layout, from_first_process, require_same_input, shard_mesh
+from pfr_numpyro.inference.runner import Run, Schedule, run_chains
+from pfr_numpyro.inference.spectral import Spectral, count_factors, spectral_fit, varimax
+from pfr_numpyro.priors.covariance import CovariancePrior, random_shards
+from pfr_numpyro.priors.spectrum import SPARE_FACTORS, most_factors
+from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
+from pfr_numpyro.sweeps.covariance_state import (
+    CovarianceState,
+    enlarge,
+    gap_capacity,
+    split_columns,
+    state_from_sites,
+)
+from pfr_numpyro.sweeps.shards import SHARED, SPLIT, Partition
+
+SMALLEST_BUFFER = 12
+BUFFER_GROWTH = 1.6
+ADAPTATION_PHASE = 50
+
+
+class ShardDraws(NamedTuple):
+    """A run's kept draws as (chain, draw, ...). The shard axis follows ``partition``."""
+
+    partition: Partition
+    loadings: Float[np.ndarray, "chain draw shard k width"]
+    mean: Float[np.ndarray, "chain draw shard width"]
+    noise_variance: Float[np.ndarray, "chain draw shard width"]
+    rho: Float[np.ndarray, "chain draw"]
+
+
+@dataclass(frozen=True)
+class CovarianceJob:
+    """One fit's settings. ``n_factors=None`` lets the data choose."""
+
+    prior: CovariancePrior
+    n_factors: int | None
+    n_shards: int
+    rho: float | str
+    num_chains: int
+    schedule: Schedule
+    max_draw_bytes: float
+    dtype: str
+    progress_bar: bool | None
+
+
+def buffer_size(truncation: int, limit: int) -> int:
+    """Room for ``truncation`` factors, in coarse steps, so that refits reuse the compiled program."""
+    size = SMALLEST_BUFFER
+    while size < truncation:
+        size = 4 * math.ceil(size * BUFFER_GROWTH / 4)
+    return min(size, limit)
+
+
+def starting_sites(spectral: Spectral, truncation: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Rotate the clear factors towards sparsity, start the others weak, and fit a Student t's τ to each."""
+    p, rank = len(spectral.mean), min(spectral.rank, truncation)
+    noise_scale = np.sqrt(spectral.noise_variance)
+    loadings = 0.1 / math.sqrt(p) * noise_scale * rng.standard_normal((truncation, p))
+    scores, rotation = np.zeros((len(spectral.scores), truncation)), varimax(spectral.loadings[:rank])
+    loadings[:rank], scores[:, :rank] = (
+        rotation @ spectral.loadings[:rank],
+        spectral.scores[:, :rank] @ rotation.T,
+    )
+    weak = spectral.loadings[rank:truncation]
+    loadings[rank : rank + len(weak)] += 0.3 * weak
+    squares = loadings**2
+    tau = 1 / squares.mean(axis=1)
+    for _ in range(10):
+        tau = 1 / (4 * squares / (3 + tau[:, None] * squares)).mean(axis=1)
+    order = np.argsort(tau)
+    return {
+        "loadings": loadings[order],
+        "scores": scores[:, order],
+        "delta": np.exp(np.diff(np.log(tau[order]), prepend=0)),
+        "mean": spectral.mean,
+        "noise_precision": 1 / spectral.noise_variance,
+    }
+
+
+def scatter_sites(
+    centre: dict[str, np.ndarray],
+    prior: CovariancePrior,
+    rho: float | str,
+    n_shards: int,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """Every latent site for one chain, scattered around ``starting_sites`` by the posterior's spread."""
+    (k, p), n = centre["loadings"].shape, len(centre["scores"])
+    spread = 1 / math.sqrt(n + k)
+    sites: dict[str, Any] = centre | {
+        "loadings": (np.eye(k) + spread * rng.uniform(-1, 1, (k, k))) @ centre["loadings"],
+        "noise_precision": centre["noise_precision"] * rng.lognormal(0, 2 * spread, p),
+    }
+    if prior.delta_rate is None:
+        sites["delta_rate"] = np.array(prior.shapes(k)) / (1 + centre["delta"])
+    if prior.noise_rate is None:
+        sites["noise_rate"] = prior.min_noise_rate + 1 / centre["noise_precision"].mean()
+    if rho == "learn":
+        sites["rho"] = rng.uniform(0.3, 0.9)
+    if rho != 1:
+        # These shares add up to the spectral scores, from which the first sweep fills any gaps.
+        share = sites.get("rho", rho)
+        sites["scores"] = math.sqrt(share) * centre["scores"]
+        sites["shard_scores"] = math.sqrt(1 - share) * np.repeat(centre["scores"][None], n_shards, axis=0)
+    return sites
+
+
+class CovarianceRunner:
+    """The chains of one fit. Call ``sample`` inside ``numerics``."""
+
+    def __init__(self, X: Float[np.ndarray, "n p"], job: CovarianceJob, seed: np.random.SeedSequence) -> None:
+        self.job, (self.n, self.p) = job, X.shape
+        self.n_shards = min(job.n_shards, self.p)
+        self.limit = most_factors(self.n, self.p) if job.n_factors is None else job.n_factors
+        self.mesh = mesh = shard_mesh(self.n_shards)
+        self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState(SHARED, SPLIT))
+        require_same_input(X, repr(dataclasses.replace(job, progress_bar=None)), mesh)
+        self.seed = np.random.SeedSequence(self._agreed(seed.generate_state(4)))
+        shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
+        self.partition = Partition.from_labels(shard, 1 if mesh is None else mesh.size)
+        self._require_room(job.n_factors or 0)
+        capacity = gap_capacity(np.isnan(X), self.partition)
+        adapt = job.n_factors is None and job.prior.redundancy_threshold is not None and self.limit > 0
+        self.sampler = CovarianceSampler(job.prior, rho_mode(job.rho), capacity, adapt, mesh)
+        self.spectral = spectral_fit(X, self.limit)
+        self.data = split_columns(X.astype(job.dtype, copy=False), self.partition, capacity > 0)
+
+    def sample(self) -> ShardDraws:
+        if self.job.n_factors is not None or not self.limit:
+            states = self._warm_up(self._start(self.limit, self.limit), self.job.schedule.num_warmup)
+        elif self.sampler.adapt_truncation:
+            states = self._warm_up_by_published_rule()
+        else:
+            states = self._warm_up_with_spare_factors()
+        truncation = max(int(state.shared.truncation) for state in states)
+        draw_bytes = 4 * self.partition.columns.size * (len(states[0].shared.log_tau) + 2)
+        room = max(1, int(self.job.max_draw_bytes / (draw_bytes * self.job.num_chains)))
+        schedule = dataclasses.replace(self.job.schedule, num_warmup=0, num_snapshots=room)
+        run = self._run(states, schedule)
+        kept = run.snapshots
+        rho = run.draws["rho"][:, schedule.snapshot_draws]
+        return ShardDraws(
+            self.partition, kept["loadings"][..., :truncation, :], kept["mean"], kept["noise_variance"], rho
+        )
+
+    def _warm_up_with_spare_factors(self) -> list[CovarianceState]:
+        """Warm up with a few factors to spare, and start again with more if the chains use them all."""
+        truncation = min(int(self._agreed(self.spectral.rank)) + SPARE_FACTORS, self.limit)
+        while True:
+            start = self._start(truncation, buffer_size(truncation, self.limit))
+            states = self._warm_up(start, self.job.schedule.num_warmup)
+            used = self._agreed(np.median([self._count(state) for state in states]))
+            if used < truncation or truncation == self.limit:
+                return states
+            truncation = min(truncation + max(SPARE_FACTORS, truncation // 2), self.limit)
+
+    def _warm_up_by_published_rule(self) -> list[CovarianceState]:
+        """Let the sweep add and drop factors, and enlarge the buffer whenever a chain nears its end."""
+        guess = max(int(3 * math.log(self.p)), int(self._agreed(self.spectral.rank)))
+        truncation = min(guess, self.limit)
+        states = self._start(truncation, truncation)
+        for first in range(0, self.job.schedule.num_warmup, ADAPTATION_PHASE):
+            truncation = max(int(state.shared.truncation) for state in states)
+            size = max(buffer_size(truncation + SPARE_FACTORS, self.limit), len(states[0].shared.log_tau))
+            states = [enlarge(state, size) for state in states]
+            states = self._warm_up(states, min(ADAPTATION_PHASE, self.job.schedule.num_warmup - first))
+        return states
+
+    def _count(self, state: CovarianceState) -> int:
+        loadings, precision = state.local.coefficients[:, 1:], state.local.noise_precision
+        whitened = loadings * np.sqrt(precision)[:, None]
+        if self.job.rho == 1:
+            return count_factors(self.partition.merge(whitened), self.n, self.p)
+        return max(count_factors(part, self.n, whitened.shape[-1]) for part in whitened)
+
+    def _start(self, truncation: int, size: int) -> list[CovarianceState]:
+        """One state for each chain, with ``truncation`` factors in a buffer of ``size``."""
+        self._require_room(size)
+        job, rng = self.job, np.random.default_rng(self.seed.spawn(1)[0])
+        centre = starting_sites(self.spectral, truncation, rng)
+        states = []
+        for _ in range(job.num_chains):
+            sites = scatter_sites(centre, job.prior, job.rho, self.n_shards, rng)
+            state = enlarge(state_from_sites(sites, self.partition, job.prior, job.rho), size)
+            states.append(jax.tree.map(lambda x: x.astype(job.dtype) if x.dtype.kind == "f" else x, state))
+        return self._agreed(states)
+
+    def _require_room(self, size: int) -> None:
+        """A running chain holds about fifteen arrays as large as its loadings, and three as large as X."""
+        per_chain = 15 * size * (self.p + size + self.n * self.n_shards) + 3 * self.n * self.p
+        remedy = "Lower n_factors or num_chains, or fit fewer columns."
+        require_memory(8 * per_chain * min(self.job.num_chains, 2), f"Fitting {size} factors", remedy)
+
+    def _agreed(self, tree: Any) -> Any:
+        return from_first_process(tree, self.mesh)
+
+    def _warm_up(self, states: list[CovarianceState], sweeps: int) -> list[CovarianceState]:
+        return self._run(states, Schedule(sweeps, 0)).states
+
+    def _run(self, states: list[CovarianceState], schedule: Schedule) -> Run:
+        seed, bar = self.seed.spawn(1)[0], self.job.progress_bar
+        return run_chains(
+            self.sampler, self.data, states, seed, schedule, progress_bar=bar, layout=self.layout
+        )
