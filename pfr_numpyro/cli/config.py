@@ -102,6 +102,9 @@ class EstimatorArguments(Section):
 class RegressionArguments(EstimatorArguments):
     prior_name = "pfr_numpyro.priors.regression:RegressionPrior"
 
+    expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
+    sparse: bool | None = None
+
 
 class CovarianceArguments(EstimatorArguments):
     prior_name = "pfr_numpyro.priors.covariance:CovariancePrior"

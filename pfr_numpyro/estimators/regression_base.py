@@ -12,31 +12,33 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.errors import ConvergenceWarning
-from pfr_numpyro.estimators.base import BayesianEstimator
+from pfr_numpyro.estimators.base import require_flag
 from pfr_numpyro.estimators.inputs import read_table
 from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
 from pfr_numpyro.estimators.regression_predictive import Predictive
 from pfr_numpyro.estimators.regression_run import (
-    InUserUnits,
     Units,
     plan_factors,
     refuse_improper,
     require_room,
+    start_chains,
 )
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
+from pfr_numpyro.estimators.selection import SelectionMixin
+from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
 from pfr_numpyro.posterior.diagnostics import MIN_DRAWS, interval_tails, summarize
 from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
 from pfr_numpyro.priors.regression import RegressionPrior
-from pfr_numpyro.sweeps.regression import RegressionSampler
-from pfr_numpyro.sweeps.regression_start import prepare_data, starting_states
+from pfr_numpyro.priors.sparse import SparsePrior
+from pfr_numpyro.sweeps.regression_start import prepare_data
 
 SNAPSHOTS = 25
 MAX_R_HAT = 1.05
 MIN_ESS = 100
 
 
-class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
+class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     """The parameters are described under ``PartialFactorRegressor``."""
 
     prior_type = RegressionPrior
@@ -49,6 +51,8 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         prior: str | RegressionPrior = "default",
         standardize: bool = True,
         covariates: Any = None,
+        sparse: bool = False,
+        expected_direct_effects: float | None = None,
         num_warmup: int = 500,
         num_samples: int = 1000,
         num_chains: int = 4,
@@ -61,6 +65,8 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         self.prior = prior
         self.standardize = standardize
         self.covariates = covariates
+        self.sparse = sparse
+        self.expected_direct_effects = expected_direct_effects
         self.num_warmup = num_warmup
         self.num_samples = num_samples
         self.num_chains = num_chains
@@ -73,6 +79,12 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        require_flag("sparse", self.sparse)
+        if self.expected_direct_effects is not None and not self.sparse:
+            raise ValueError("expected_direct_effects needs sparse=True.")
 
     def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
         """y as numbers, the centre and divisor that put it on the model's scale, and attributes to keep."""
@@ -87,17 +99,16 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         require_room(*table.values.shape, self.num_chains, self.n_factors)
         design = plan_design(table, self.covariates, self.standardize)
         predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
-        n_factors, capacity = plan_factors(predictors, self.n_factors)
+        if self.sparse:
+            prior = SparsePrior.over(prior, self.expected_direct_effects, len(labels))
+        n_factors, capacity = plan_factors(predictors, self.n_factors, prior)
         if n_factors and not (prior.noise_floor or prior.min_noise):
             refuse_improper(predictors, n_factors, labels)
 
         covariates = design.standardized(table.values, design.is_covariate)
         data = prepare_data(predictors, (y - y_center) / y_scale, covariates, n_factors, capacity, prior)
         start_seed, chain_seed = self._seed().spawn(2)
-        states = starting_states(
-            data, capacity, prior, self._binary, self.num_chains, np.random.default_rng(start_seed)
-        )
-        sampler = InUserUnits(RegressionSampler(prior, self._binary), self._binary)
+        sampler, states = start_chains(data, capacity, prior, self._binary, self.num_chains, start_seed)
         schedule = Schedule(self.num_warmup, self.num_samples, self.thinning, SNAPSHOTS)
         with numerics(self.dtype):
             run = run_chains(
@@ -110,10 +121,19 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
             )
 
         groups = posterior_groups(run, table, design, y, y_center, y_scale, self._binary)
-        groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor))
+        axes = None
+        if self.sparse:
+            factors = found_factors(run, keep_all=self.n_factors != "auto")
+            groups["selection"], axes = (
+                selection_group(run, factors, predictors, labels, y_scale),
+                factors.loadings,
+            )
+        groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor), axes)
         groups["observed_data"].attrs |= attrs
         self._adopt(xr.DataTree.from_dict(groups), table.columns)
         self._warn_if_unconverged()
+        if self.sparse:
+            self._warn_if_chains_disagree()
         return self
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
@@ -124,7 +144,8 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         self.n_factors_ = self._factor_model.loadings.shape[1]
         self.coef_ = idata["posterior"]["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"]["intercept"].values.mean())
-        return super()._adopt(idata, columns)
+        super()._adopt(idata, columns)._adopt_selection()
+        return self
 
     def _warn_if_unconverged(self) -> None:
         table = self.diagnostics()
@@ -149,9 +170,13 @@ class PartialFactorEstimator(TransformerMixin, BayesianEstimator):
         return self.idata_["diagnostics"].to_dataset().to_dataframe()
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
-        """Each coefficient's mean, standard deviation, central interval, ESS and R-hat."""
+        """Each coefficient's mean, standard deviation, central interval, ESS and R-hat.
+
+        A sparse fit adds the probabilities of inclusion and of each sign.
+        """
         check_is_fitted(self)
-        return summarize(self.idata_["posterior"]["beta"].values, self._labels, prob)
+        table = summarize(self.idata_["posterior"]["beta"].values, self._labels, prob)
+        return table.assign(**self._inclusion_columns()) if self._is_sparse else table
 
     def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
         """Factor scores, strongest factor first."""

@@ -14,9 +14,16 @@ from joblib import cpu_count
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.priors import spectrum
+from pfr_numpyro.inference.sparse_start import sparse_starting_states
+from pfr_numpyro.priors import sparse, spectrum
+from pfr_numpyro.priors.regression import RegressionPrior
+from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.protocol import Clock, Sampler
+from pfr_numpyro.sweeps.regression import RegressionSampler
 from pfr_numpyro.sweeps.regression_coefficients import is_tall
+from pfr_numpyro.sweeps.regression_start import starting_states
+from pfr_numpyro.sweeps.regression_state import RegressionData
+from pfr_numpyro.sweeps.sparse import SparseSampler
 
 SMALL_TABLE = 1_000_000
 
@@ -62,7 +69,27 @@ class InUserUnits:
         return {**arrays, "loadings": arrays["loadings"].T.astype(jnp.float32)}
 
 
-def plan_factors(X: Float[np.ndarray, "n p"], n_factors: int | str) -> tuple[int, int]:
+def start_chains(
+    data: RegressionData,
+    capacity: int,
+    prior: RegressionPrior,
+    binary: bool,
+    count: int,
+    seed: np.random.SeedSequence,
+) -> tuple[InUserUnits, list[Any]]:
+    """The sampler for this kind of prior, and ``count`` starting states."""
+    rng = np.random.default_rng(seed)
+    if isinstance(prior, SparsePrior):
+        return InUserUnits(SparseSampler(prior, binary), binary), sparse_starting_states(
+            data, prior, binary, count, rng
+        )
+    states = starting_states(data, capacity, prior, binary, count, rng)
+    return InUserUnits(RegressionSampler(prior, binary), binary), states
+
+
+def plan_factors(
+    X: Float[np.ndarray, "n p"], n_factors: int | str, prior: RegressionPrior
+) -> tuple[int, int]:
     """The number of factors, and the number that the compiled program has room for.
 
     An automatic number gets room that depends on it only coarsely, so that other data of the same
@@ -70,6 +97,9 @@ def plan_factors(X: Float[np.ndarray, "n p"], n_factors: int | str) -> tuple[int
     """
     if not isinstance(n_factors, str):
         count = min(n_factors, spectrum.most_factors(*X.shape))
+        return count, count
+    if isinstance(prior, SparsePrior):
+        count = sparse.choose_n_factors(X, prior)
         return count, count
     count = spectrum.choose_n_factors(X)
     step = 24 if X.size <= SMALL_TABLE else 8

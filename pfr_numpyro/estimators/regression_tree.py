@@ -8,6 +8,7 @@ from jaxtyping import Float
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.inference.runner import Run, Schedule
+from pfr_numpyro.posterior.alignment import match_loadings
 from pfr_numpyro.posterior.diagnostics import mixing
 from pfr_numpyro.posterior.factor_model import FactorModel, held_out_distances, typical_factor_model
 from pfr_numpyro.posterior.labels import coordinate
@@ -65,13 +66,24 @@ def _worst_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> dict[str, 
 
 
 def factor_groups(
-    run: Run, schedule: Schedule, X: Float[np.ndarray, "n p"], labels: pd.Index, n_factors: int, floor: float
+    run: Run,
+    schedule: Schedule,
+    X: Float[np.ndarray, "n p"],
+    labels: pd.Index,
+    n_factors: int,
+    floor: float,
+    axes: Float[np.ndarray, "rank p"] | None = None,
 ) -> dict[str, xr.Dataset]:
-    """The factor model of the standardised predictors: some draws of it, and their aligned mean."""
+    """The factor model of the standardised predictors: some draws of it, and their aligned mean.
+
+    The mean is rotated as close to the loadings ``axes`` as it will go, if they are given.
+    """
     snapshots = {**run.snapshots, "loadings": run.snapshots["loadings"][..., :n_factors]}
     dims = {"loadings": ("predictor", "factor"), "psi": ("predictor",), "x_mean": ("predictor",)}
     coords = {"predictor": coordinate(labels), "factor": np.arange(n_factors)}
     typical = typical_factor_model(*(np.concatenate(snapshots[name]) for name in FactorModel._fields))
+    if axes is not None and axes.size:
+        typical = typical._replace(loadings=match_loadings(typical.loadings.T[None], axes).mean.T)
     distances = (("row", "distance"), held_out_distances(X, typical, floor))
     return {
         "factor_draws": xr.Dataset(
@@ -81,6 +93,6 @@ def factor_groups(
         "factor_model": xr.Dataset(
             {name: (dims[name], value) for name, value in typical._asdict().items()}
             | {"held_out": distances},
-            coords | {"distance": ["score", "residual"]},
+            coords | {"factor": np.arange(typical.loadings.shape[1]), "distance": ["score", "residual"]},
         ),
     }

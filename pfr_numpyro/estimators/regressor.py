@@ -27,6 +27,10 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         False keeps the columns' relative scales, as spectra often need.
     covariates
         Names or positions of columns that get a wide normal prior and stay out of the factor model.
+    sparse
+        True gives loadings and effects point masses at zero, for variable selection.
+    expected_direct_effects
+        With ``sparse``, the prior mean number of predictors with a direct effect. None learns it.
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
     dtype
@@ -42,6 +46,8 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         Posterior means, in the units of X and y. A constant column's coefficient is zero.
     n_factors_
         The number of factors used.
+    inclusion_probability_, direct_inclusion_probability_
+        With ``sparse``, the probabilities that each column's coefficient and direct effect are not zero.
     idata_
         The draws, as a ``DataTree`` for ArviZ.
     """

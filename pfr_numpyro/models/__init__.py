@@ -2,6 +2,7 @@
 
 from pfr_numpyro.models.covariance import divide_and_conquer as divide_and_conquer
 from pfr_numpyro.models.covariance import mgps as mgps
+from pfr_numpyro.models.covariance import mgps_loadings as mgps_loadings
 from pfr_numpyro.models.distributions import StrawdermanBerger as StrawdermanBerger
 from pfr_numpyro.models.regression import partial_factor as partial_factor
 from pfr_numpyro.models.shrinkage import horseshoe as horseshoe

@@ -1,0 +1,56 @@
+"""The sweep of sparse partial factor regression, for a continuous or a binary response."""
+
+from dataclasses import dataclass
+
+from jax import Array
+from jaxtyping import PRNGKeyArray
+
+from pfr_numpyro.priors.sparse import SparsePrior
+from pfr_numpyro.sweeps import sparse_factors as factors
+from pfr_numpyro.sweeps.protocol import Clock
+from pfr_numpyro.sweeps.regression import RegressionSampler
+from pfr_numpyro.sweeps.regression_factors import update_means_and_noise
+from pfr_numpyro.sweeps.regression_rows import update_rows
+from pfr_numpyro.sweeps.regression_state import RegressionData
+from pfr_numpyro.sweeps.sparse_coefficients import update_sparse_coefficients
+from pfr_numpyro.sweeps.sparse_state import SparseState, nonzero_beta
+from pfr_numpyro.updates.stream import Stream, with_stream
+
+
+@dataclass(frozen=True)
+class SparseSampler:
+    """The ``Sampler`` for ``models.sparse_partial_factor``. All the state's factors are in use."""
+
+    prior: SparsePrior
+    binary: bool = False
+
+    def sweep(self, key: PRNGKeyArray, state: SparseState, data: RegressionData, clock: Clock) -> SparseState:
+        return with_stream(self.update, key, state, data, clock)
+
+    def update(self, stream: Stream, state: SparseState, data: RegressionData, clock: Clock) -> SparseState:
+        prior, inner = self.prior, state.regression
+        k, p = inner.loadings.shape
+
+        if prior.is_paper:
+            if k:
+                inner = factors.update_triangular_loadings(stream, inner, data, prior)
+            inner = factors.update_paper_noise(stream, inner, data, prior)
+        elif k:
+            state = factors.update_grouped_factors(stream, state, data, prior)
+            inner = state.regression
+        else:
+            inner = update_means_and_noise(stream, inner, data, prior)
+
+        inner = update_sparse_coefficients(stream, inner, data, clock, prior, self.binary)
+        sigma_prior = prior.global_scales(p, k, self.binary)["sigma"]
+        return state._replace(regression=update_rows(stream, inner, data, prior, sigma_prior, self.binary))
+
+    def record(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
+        """The dense sampler's draw, and where β and λ are not zero."""
+        inner = state.regression
+        draw = RegressionSampler(self.prior, self.binary).record(inner, data)
+        return draw | {"included": nonzero_beta(inner, self.prior), "direct_included": inner.direct != 0}
+
+    def snapshot(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
+        arrays = RegressionSampler(self.prior, self.binary).snapshot(state.regression, data)
+        return arrays | {"theta": state.regression.theta}

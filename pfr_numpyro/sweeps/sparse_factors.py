@@ -1,0 +1,191 @@
+"""The half of the sparse sweep that updates the factor model of X."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import logit
+from jaxtyping import Float, Int
+
+from pfr_numpyro.priors import sparse
+from pfr_numpyro.priors.regression import HALF_CAUCHY
+from pfr_numpyro.priors.sparse import SparsePrior, slab_moments
+from pfr_numpyro.sweeps.regression_factors import score_statistics, update_means_and_noise
+from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, effects, factor_target
+from pfr_numpyro.sweeps.sparse_state import SparseState, occupied
+from pfr_numpyro.updates.loadings import scan_factors
+from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, update_slab_local_scales
+from pfr_numpyro.updates.scales import GRID_POINTS, update_noise_scale, update_scales
+from pfr_numpyro.updates.stream import Stream
+
+
+def update_grouped_factors(
+    stream: Stream, state: SparseState, data: RegressionData, prior: SparsePrior
+) -> SparseState:
+    """The default prior's rates, loadings, means, noise and slab."""
+    state, primary, theta_odds = update_rates(stream, state, prior)
+    inner, spread = update_grouped_loadings(stream, state, data, primary, theta_odds), state.loading_spread
+    assert spread is not None
+
+    place, variance = slab_moments(inner.loading_scale[:, None] ** 2, spread**2)
+    uniforms = stream.uniform(len(inner.theta) + 1, len(inner.psi))
+    positive = uniforms[1:] < jax.nn.sigmoid(2 * place * inner.loadings / inner.psi / variance)
+    folded, members = jnp.where(positive, inner.loadings, -inner.loadings), inner.loadings != 0
+
+    # The step for a ψ that the loadings' prior ignores is reversible, so it serves as a proposal.
+    moved = update_means_and_noise(stream, inner, data, prior)
+    new, old = (
+        -members.sum(0) * jnp.log(psi) - (members * (folded / psi - place) ** 2 / variance).sum(0) / 2
+        for psi in (moved.psi, inner.psi)
+    )
+    psi = jnp.where(jnp.log(uniforms[0]) < new - old, moved.psi, inner.psi)
+
+    scale, spread = update_slab(stream, inner.loading_scale, spread, folded / psi)
+    return state._replace(regression=moved._replace(psi=psi, loading_scale=scale), loading_spread=spread)
+
+
+def update_rates(
+    stream: Stream, state: SparseState, prior: SparsePrior
+) -> tuple[SparseState, Int[Array, " p"], Float[Array, ""]]:
+    """Which of its factors is each predictor's primary one (k for none), then the rates.
+
+    Returns also those primary factors, and the log odds of θ's indicators.
+    """
+    assert state.log_primary_share is not None and state.log_loading_odds is not None
+    loadings, effects = state.regression.loadings, (state.regression.theta != 0).sum()
+    (k, p), members = loadings.shape, loadings != 0
+    claims = (state.log_primary_share[:k] - jax.nn.log_sigmoid(state.log_loading_odds))[:, None]
+    claims = jnp.where(members, claims - jnp.log(-jnp.log(stream.uniform(k, p))), -jnp.inf)
+    primary = jnp.where(members.any(0), claims.argmax(0), k)
+
+    primaries = (primary == jnp.arange(k + 1)[:, None]).sum(1)
+    secondaries = members.sum(1) - primaries[:k]
+    loading_rate, theta_rate = prior.loading_rate(k), prior.theta_rate
+    concentrations = [
+        jnp.array(prior.primary_concentration(k)) + primaries,
+        loading_rate.included + secondaries,
+        theta_rate.included + effects,
+        loading_rate.excluded + p - primaries[k] - primaries[:k] - secondaries,
+        theta_rate.excluded + occupied(loadings).sum() - effects,
+    ]
+    shares, included, excluded = log_gammas(stream, jnp.hstack(concentrations)).reshape(3, k + 1)
+    odds = included - excluded
+    return state._replace(log_primary_share=shares, log_loading_odds=odds[:k]), primary, odds[k]
+
+
+def update_grouped_loadings(
+    stream: Stream,
+    state: SparseState,
+    data: RegressionData,
+    primary: Int[Array, " p"],
+    theta_odds: Float[Array, ""],
+) -> RegressionState:
+    """Each factor's loadings in turn. A predictor's primary loading stays for as long as it has others."""
+    inner, shares, loading_odds, spread = state
+    assert shares is not None and loading_odds is not None and spread is not None
+    k, p = inner.loadings.shape
+    uniform, noise = stream.uniform(k, p), stream.normal(k, p)
+    place, variance = slab_moments(inner.loading_scale**2, spread**2)
+
+    absent = jax.nn.log_sigmoid(-loading_odds)
+    first_odds = shares[:k] - shares[k] + absent.sum() - absent
+    # Where θ's indicator is on, filling or emptying the factor would change y's likelihood, so it is refused.
+    was_occupied = occupied(inner.loadings)
+    indicator = jnp.where(was_occupied, inner.theta != 0, logit(stream.uniform(k)) < theta_odds)
+
+    def redraw(
+        h: Array, old: Array, precision: Array, linear: Array, carry: tuple[Int[Array, " p"], Array]
+    ) -> tuple[Array, tuple[Array, Array]]:
+        primary, degree = carry
+        others = degree - (old != 0)
+        odds = jnp.where(others == 0, first_odds[h], jnp.where(primary == h, jnp.inf, loading_odds[h]))
+        randoms = uniform[h], noise[h]
+        new = draw_point_mass(
+            odds, precision, linear, variance[h] * inner.psi**2, *randoms, place[h] * inner.psi
+        )
+        new = jnp.where(indicator[h] & (occupied(new) != was_occupied[h]), old, new)
+        alone = jnp.where(new != 0, h, k).astype(primary.dtype)
+        return new, (jnp.where(others == 0, alone, primary), others + (new != 0))
+
+    loadings, _ = scan_factors(
+        redraw,
+        inner.loadings,
+        *score_statistics(inner, data),
+        inner.psi**-2,
+        (primary, (inner.loadings != 0).sum(0)),
+    )
+    return inner._replace(loadings=loadings)
+
+
+def update_slab(
+    stream: Stream, scale: Float[Array, " k"], spread: Float[Array, ""], folded: Float[Array, "k p"]
+) -> tuple[Float[Array, " k"], Float[Array, ""]]:
+    """Each factor's scale, then the shared spread, from loadings in units of ψ times their normals' signs."""
+    sums = jnp.column_stack([(folded != 0).sum(1), folded.sum(1), (folded**2).sum(1)])
+
+    def log_likelihood(sums: Array, mean_square: Array, squared_spread: Array) -> Array:
+        count, total, squares = sums.T
+        place, variance = slab_moments(mean_square, squared_spread)
+        return -(count * jnp.log(variance) + (squares - 2 * place * total + count * place**2) / variance) / 2
+
+    def draw_scale(uniforms: Array, scale: Array, sums: Array) -> Array:
+        likelihood = partial(log_likelihood, sums, squared_spread=spread**2)
+        own = Stream({"uniform": uniforms})
+        return update_noise_scale(own, scale, jnp.zeros(1), likelihood, 4 * sums[0] + 4, sparse.LOADING_SCALE)
+
+    scale = jax.vmap(draw_scale)(stream.uniform(len(scale), GRID_POINTS + 2), scale, sums)
+    likelihood = partial(log_likelihood, sums, scale**2)
+    count = sums[:, 0].sum() + 4
+    return scale, update_noise_scale(stream, spread, jnp.zeros(1), likelihood, count, sparse.LOADING_SPREAD)
+
+
+def update_triangular_loadings(
+    stream: Stream, state: RegressionState, data: RegressionData, prior: SparsePrior
+) -> RegressionState:
+    """The paper's loadings, each factor's together with its θ, then τ and their local scales.
+
+    They are proposed from X alone. y speaks only of those whose predictors have a direct effect, and
+    through one number, so those are accepted together.
+    """
+    assert state.loading_local_scale is not None
+    k, p = state.loadings.shape
+    noise, uniform = stream.normal(k, p + 1), stream.uniform(k, p + 1)
+    theta_star, gamma = effects(state, prior)
+    gram, cross = score_statistics(state, data)
+    projected = state.scores @ factor_target(state, data, gamma)
+    tau, local = state.loading_scale[0], state.loading_local_scale
+    theta_variance = jnp.where(state.theta != 0, (tau * state.theta_local_scale) ** 2, 0)
+
+    def redraw(h: Array, old: Array, precision: Array, linear: Array, theta: Array) -> tuple[Array, Array]:
+        odds = jnp.where(jnp.arange(p) >= h, logit(sparse.PAPER_LOADING_RATE), -jnp.inf)
+        free = draw_point_mass(odds, precision, linear, (tau * local[h]) ** 2, uniform[h, 1:], noise[h, 1:])
+        estimate = theta[0, h] + (projected[h] - gram[h] @ theta[0]) / gram[h, h]
+        error = state.scales["sigma"] ** 2 / gram[h, h]
+        total = error + theta_variance[h]
+        gain = ((estimate + gamma @ old) ** 2 - (estimate + gamma @ free) ** 2) / total / 2
+        new = jnp.where((gamma == 0) | (jnp.log(uniform[h, 0]) < gain), free, old)
+        share = theta_variance[h] / total
+        effect = (estimate + gamma @ new) * share + jnp.sqrt(error * share) * noise[h, 0]
+        return new, theta.at[:, h].set(jnp.stack([effect - gamma @ new, effect]))
+
+    loadings, (_, theta) = scan_factors(
+        redraw, state.loadings, gram, cross, state.psi**-2, jnp.stack([theta_star, state.theta])
+    )
+    units = jnp.append(loadings / local, theta / state.theta_local_scale)
+    tau = update_scales(stream, tau, (units != 0).sum(), units @ units, HALF_CAUCHY)
+    return state._replace(
+        loadings=loadings,
+        theta=theta,
+        loading_scale=jnp.full(k, tau),
+        loading_local_scale=update_slab_local_scales(stream, local, loadings / tau),
+    )
+
+
+def update_paper_noise(
+    stream: Stream, state: RegressionState, data: RegressionData, prior: SparsePrior
+) -> RegressionState:
+    """μ and ψ. The dense step has a Jacobian for λ = γ ψ, which a Metropolis test undoes where λ is zero."""
+    moved = update_means_and_noise(stream, state, data, prior)
+    accept = (state.direct != 0) | (stream.uniform(len(state.psi)) < state.psi / moved.psi)
+    return moved._replace(psi=jnp.where(accept, moved.psi, state.psi))
