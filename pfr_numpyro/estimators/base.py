@@ -34,6 +34,7 @@ class BayesianEstimator(BaseEstimator):
     """
 
     prior_type: ClassVar[type]
+    _automatic: ClassVar[tuple[str, ...]] = ("n_factors",)
 
     n_factors: int | str
     prior: Any
@@ -41,7 +42,7 @@ class BayesianEstimator(BaseEstimator):
     num_warmup: int
     num_samples: int
     num_chains: int
-    thinning: int
+    thinning: Any
     dtype: str
     random_state: Any
     progress_bar: bool | None
@@ -92,11 +93,13 @@ class BayesianEstimator(BaseEstimator):
         return pd.RangeIndex(self.n_features_in_) if self._columns is None else self._columns
 
     def _check_settings(self) -> None:
-        if not (isinstance(self.n_factors, str) and self.n_factors == "auto"):
-            require_count('n_factors, unless "auto",', self.n_factors, 0)
-        require_count("num_warmup", self.num_warmup, 0)
-        for name in ("num_samples", "num_chains", "thinning"):
-            require_count(name, getattr(self, name), 1)
+        least = {"n_factors": 0, "num_warmup": 0, "num_samples": 1, "num_chains": 1, "thinning": 1}
+        for name, minimum in least.items():
+            value = getattr(self, name)
+            if name not in self._automatic:
+                require_count(name, value, minimum)
+            elif not (isinstance(value, str) and value == "auto"):
+                require_count(f'{name}, unless "auto",', value, minimum)
         require_flag("standardize", self.standardize)
         if self.dtype not in ("float64", "float32"):
             raise ValueError(f'dtype must be "float64" or "float32", not {self.dtype!r}.')

@@ -1,6 +1,6 @@
 """What the regressor and the classifier share."""
 
-import warnings
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,9 +11,13 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.base import require_flag
 from pfr_numpyro.estimators.inputs import read_table
+from pfr_numpyro.estimators.regression_convergence import (
+    affordable_thinning,
+    sample_until_converged,
+    warn_if_unconverged,
+)
 from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
 from pfr_numpyro.estimators.regression_predictive import Predictive
 from pfr_numpyro.estimators.regression_run import (
@@ -26,22 +30,21 @@ from pfr_numpyro.estimators.regression_run import (
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
-from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
-from pfr_numpyro.posterior.diagnostics import MIN_DRAWS, interval_tails, summarize
+from pfr_numpyro.inference.runner import Run, Schedule, numerics, run_chains
+from pfr_numpyro.posterior.diagnostics import interval_tails, summarize
 from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.regression_start import prepare_data
 
 SNAPSHOTS = 25
-MAX_R_HAT = 1.05
-MIN_ESS = 100
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     """The parameters are described under ``PartialFactorRegressor``."""
 
     prior_type = RegressionPrior
+    _automatic = ("n_factors", "thinning")
     _binary: ClassVar[bool]
 
     def __init__(
@@ -56,7 +59,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         num_warmup: int = 500,
         num_samples: int = 1000,
         num_chains: int = 4,
-        thinning: int = 1,
+        thinning: int | str = "auto",
         dtype: str = "float64",
         random_state: Any = None,
         progress_bar: bool | None = None,
@@ -107,20 +110,24 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
 
         covariates = design.standardized(table.values, design.is_covariate)
         data = prepare_data(predictors, (y - y_center) / y_scale, covariates, n_factors, capacity, prior)
-        start_seed, chain_seed = self._seed().spawn(2)
-        sampler, states = start_chains(data, capacity, prior, self._binary, self.num_chains, start_seed)
-        schedule = Schedule(self.num_warmup, self.num_samples, self.thinning, SNAPSHOTS)
-        with numerics(self.dtype):
-            run = run_chains(
-                sampler,
-                (data, Units.of(design, y_scale)),
-                states,
-                chain_seed,
-                schedule,
-                progress_bar=self.progress_bar,
-            )
+        seed = self._seed()
+        sampler, states = start_chains(data, capacity, prior, self._binary, self.num_chains, seed.spawn(1)[0])
+        inputs = (data, Units.of(design, y_scale))
+
+        def sample(states: Sequence[Any], schedule: Schedule) -> Run:
+            with numerics(self.dtype):
+                return run_chains(
+                    sampler, inputs, states, seed.spawn(1)[0], schedule, progress_bar=self.progress_bar
+                )
+
+        least, most = (
+            (1, affordable_thinning(*predictors.shape)) if self.thinning == "auto" else [self.thinning] * 2
+        )
+        schedule = Schedule(self.num_warmup, self.num_samples, least, SNAPSHOTS)
+        run, schedule, diagnostics = sample_until_converged(sample, states, schedule, most, self._binary)
 
         groups = posterior_groups(run, table, design, y, y_center, y_scale, self._binary)
+        groups["diagnostics"] = diagnostics.to_xarray().assign_attrs(thinning=int(schedule.thinning))
         axes = None
         if self.sparse:
             factors = found_factors(run, keep_all=self.n_factors != "auto")
@@ -131,7 +138,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor), axes)
         groups["observed_data"].attrs |= attrs
         self._adopt(xr.DataTree.from_dict(groups), table.columns)
-        self._warn_if_unconverged()
+        warn_if_unconverged(diagnostics, schedule, self.num_warmup)
         if self.sparse:
             self._warn_if_chains_disagree()
         return self
@@ -146,23 +153,6 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self.intercept_ = float(idata["posterior"]["intercept"].values.mean())
         super()._adopt(idata, columns)._adopt_selection()
         return self
-
-    def _warn_if_unconverged(self) -> None:
-        table = self.diagnostics()
-        bad = table[~((table.r_hat <= MAX_R_HAT) & (table.ess >= MIN_ESS))]
-        if self.num_samples >= MIN_DRAWS:
-            bad = bad.dropna()
-        if len(bad):
-            found = "; ".join(
-                f"{name}: R-hat {row.r_hat:.2f}, ESS {row.ess:.0f}" for name, row in bad.iterrows()
-            )
-            warnings.warn(
-                f"The chains have not converged ({found}; wanted: at most {MAX_R_HAT}, at least {MIN_ESS}). "
-                f"Fit again with num_warmup={4 * max(self.num_warmup, 125)}, "
-                f"num_samples={max(self.num_samples, 1000)} and thinning={4 * self.thinning}.",
-                ConvergenceWarning,
-                stacklevel=3,
-            )
 
     def diagnostics(self) -> pd.DataFrame:
         """The worst R-hat, and the least and median ESS, of the coefficients, predictions and noise."""

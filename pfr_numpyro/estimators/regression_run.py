@@ -25,7 +25,7 @@ from pfr_numpyro.sweeps.regression_start import starting_states
 from pfr_numpyro.sweeps.regression_state import RegressionData
 from pfr_numpyro.sweeps.sparse import SparseSampler
 
-SMALL_TABLE = 1_000_000
+SMALL_TABLE = 100_000
 
 
 class Units(NamedTuple):

@@ -9,7 +9,6 @@ from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.inference.runner import Run, Schedule
 from pfr_numpyro.posterior.alignment import match_loadings
-from pfr_numpyro.posterior.diagnostics import mixing
 from pfr_numpyro.posterior.factor_model import FactorModel, held_out_distances, typical_factor_model
 from pfr_numpyro.posterior.labels import coordinate
 
@@ -43,12 +42,6 @@ def posterior_groups(
         posterior |= {name: (DRAW, y_scale * draws[name].astype(float)) for name in ("sigma", "residual_sd")}
     log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
 
-    diagnosed = {"beta": draws["beta"], "predictions": draws["fitted"]}
-    if not binary:
-        diagnosed |= {name: draws[name][..., None] for name in ("sigma", "residual_sd")}
-    rows = [_worst_mixing(values) for values in diagnosed.values()]
-    diagnostics = pd.DataFrame(rows, index=pd.Index(list(diagnosed), name="quantity", dtype=object))
-
     return {
         "posterior": xr.Dataset(posterior, steps | features),
         "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | {"sample": samples}),
@@ -56,13 +49,7 @@ def posterior_groups(
         "constant_data": xr.Dataset(
             {name: ("feature", value) for name, value in design._asdict().items()}, features
         ),
-        "diagnostics": diagnostics.to_xarray(),
     }
-
-
-def _worst_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> dict[str, float]:
-    r_hat, ess = (pd.Series(values) for values in mixing(draws))
-    return {"r_hat": r_hat.max(), "ess": ess.min(), "median_ess": ess.dropna().median()}
 
 
 def factor_groups(

@@ -33,6 +33,7 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         With ``sparse``, the prior mean number of predictors with a direct effect. None learns it.
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
+        ``thinning="auto"`` starts at 1, and runs on with more while the chains have not converged.
     dtype
         ``"float64"`` or ``"float32"``.
     random_state

@@ -14,6 +14,8 @@ from scipy import fft, special
 
 BLOCK = 64
 MIN_DRAWS = 8
+MAX_R_HAT = 1.05
+MIN_ESS = 100
 
 
 class Mixing(NamedTuple):

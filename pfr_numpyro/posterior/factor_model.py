@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 from pfr_numpyro.priors.spectrum import principal_scores, residual_scale
 
 FOLDS = 10
+GROSS_OUTLIER = 9  # median absolute deviations: six standard deviations of a normal
 
 
 class FactorModel(NamedTuple):
@@ -101,8 +102,12 @@ def held_out_distances(
 def distance_limits(held_out: Float[np.ndarray, "n 2"], prob: float) -> Float[np.ndarray, " 2"]:
     """Limits that a new ordinary row keeps to, both at once, with probability about ``prob``.
 
-    Squared distances are roughly scaled chi-squares, whose cube roots are close to normal.
+    Squared distances are roughly scaled chi-squares, whose cube roots are close to normal. Gross
+    outliers among the training rows are left out, or they would hide the next one.
     """
-    roots, n = held_out ** (2 / 3), len(held_out)
+    roots = held_out ** (2 / 3)
+    deviations = np.abs(roots - np.median(roots, axis=0))
+    roots = np.where(deviations <= GROSS_OUTLIER * np.median(deviations, axis=0), roots, np.nan)
+    n = len(roots)
     margin = stdtrit(n - 1, (1 + prob) / 2) * np.sqrt(1 + 1 / n)
-    return (roots.mean(axis=0) + margin * roots.std(axis=0, ddof=1)) ** 1.5
+    return (np.nanmean(roots, axis=0) + margin * np.nanstd(roots, axis=0, ddof=1)) ** 1.5

@@ -1,6 +1,5 @@
 """The half of the regression sweep that updates y's regression, given the factor model."""
 
-import os
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,8 +24,9 @@ from pfr_numpyro.updates.scales import slice_local_scales
 from pfr_numpyro.updates.stream import Stream
 
 TARGET_ACCEPTANCE = 0.35
-RELOCATIONS = int(os.environ.get("REL", 4))
-LARGE_SCALES = float(os.environ.get("THR", 10))
+RELOCATIONS = 4
+# A local scale counts as large above p over this, which about six half-Cauchy scales exceed.
+LARGE_SCALES = 10
 LATENT_PASSES = 2
 
 
@@ -160,7 +160,7 @@ def update_coefficients(
 
     omega, spread = state.scales["direct_scale"], theta_spread(state)
     # Lifting a large scale cancels most digits of a float32.
-    if p > 1 and target.dtype == jnp.float64 and RELOCATIONS:
+    if p > 1 and target.dtype == jnp.float64:
         threshold = max(p / LARGE_SCALES, 1.0)
         local, covariance = relocate_scales(
             stream, local, omega, design, target, covariance, root, threshold, RELOCATIONS
