@@ -159,11 +159,19 @@ def update_coefficients(
     )
 
     omega, spread = state.scales["direct_scale"], theta_spread(state)
-    # Lifting a large scale cancels most digits of a float32.
-    if p > 1 and target.dtype == jnp.float64:
+    if p > 1:
         threshold = max(p / LARGE_SCALES, 1.0)
         local, covariance = relocate_scales(
-            stream, local, omega, design, target, covariance, root, threshold, RELOCATIONS
+            stream,
+            local,
+            omega,
+            state.scales["sigma"],
+            design,
+            target,
+            covariance,
+            root,
+            threshold,
+            RELOCATIONS,
         )
         root = block.cholesky(covariance)
 

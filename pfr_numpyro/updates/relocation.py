@@ -13,11 +13,14 @@ from jaxtyping import Float
 
 from pfr_numpyro.updates.stream import Stream
 
+ROUNDING_TOLERANCE = 1e-3
+
 
 def relocate_scales(
     stream: Stream,
     local_scales: Float[Array, " p"],
     global_scale: Float[Array, ""],
+    sigma: Float[Array, ""],
     design: Float[Array, "n p"],
     target: Float[Array, " n"],
     covariance: Float[Array, "n n"],
@@ -29,6 +32,10 @@ def relocate_scales(
     n, p = design.shape
     whitener = solve_triangular(root, jnp.eye(n), lower=True)
     whitened, whitened_target = whitener @ design, whitener @ target
+    # Lifting a variance K times the noise's leaves errors of K² roundings in the next move. Scales past
+    # the ceiling therefore stay where they are, which is exact, as the ceiling does not depend on them.
+    most_signal = (ROUNDING_TOLERANCE / jnp.finfo(design.dtype).eps) ** 0.5
+    ceiling = sigma / global_scale * jnp.sqrt(most_signal / (design**2).sum(0).max())
     uniforms = stream.uniform(count, p + 2)
 
     def set_scale(state: tuple, column: Array, value: Array) -> tuple:
@@ -49,7 +56,7 @@ def relocate_scales(
     def move(state: tuple, uniforms: Array) -> tuple[tuple, None]:
         # Choosing among the large scales reads only their uniforms. Those are used again below, for
         # the source alone, so it gets a fresh one.
-        large = state[0] > threshold
+        large = (state[0] > threshold) & (state[0] < ceiling)
         source = jnp.argmax(jnp.where(large, uniforms[:p], 0))
         lifted = state[0][source]
         base = jnp.where(large[source], jnp.tan(uniforms[p] * jnp.arctan(threshold)), lifted)
