@@ -1,44 +1,52 @@
-"""The default prior on which factors a predictor loads on."""
+"""The default prior on which predictors load on which factors."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import xlog1py, xlogy
 from jaxtyping import Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
+from pfr_numpyro.memberships import count_memberships, regime_log_likelihoods
+
 
 class Memberships(Distribution):
-    """k indicators. A predictor has a primary factor, or none, with chances ``shares`` (none is last).
-
-    If it has one, it loads on each other factor at that factor's rate. Second loadings thus have rates of
-    their own: where the data show none, a stray one that would join two groups becomes improbable.
-    """
+    """A (p, k) matrix of indicators, with the prior that ``pfr_numpyro.memberships`` describes."""
 
     arg_constraints = {  # noqa: RUF012
-        "shares": constraints.simplex,
-        "rates": constraints.independent(constraints.unit_interval, 1),
+        "weights": constraints.independent(constraints.positive, 1),
+        "overlap": constraints.positive,
     }
-    support = constraints.independent(constraints.boolean, 1)
+    support = constraints.independent(constraints.boolean, 2)
 
     def __init__(
-        self, shares: Float[Array, " k+1"], rates: Float[Array, " k"], *, validate_args: bool | None = None
+        self,
+        weights: Float[Array, " k+1"],
+        overlap: Float[Array, ""],
+        p: int,
+        *,
+        validate_args: bool | None = None,
     ) -> None:
-        self.shares, self.rates = shares, rates
-        super().__init__(event_shape=rates.shape, validate_args=validate_args)
+        self.weights, self.overlap = weights, overlap
+        super().__init__(event_shape=(p, len(weights) - 1), validate_args=validate_args)
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... k"]:
-        primary_key, secondary_key = jax.random.split(key)
-        k = len(self.rates)
-        primary = jax.random.categorical(primary_key, jnp.log(self.shares), shape=sample_shape)[..., None]
-        secondary = jax.random.bernoulli(secondary_key, self.rates, (*sample_shape, k))
-        return ((primary == jnp.arange(k)) | ((primary < k) & secondary)).astype(int)
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... p k"]:
+        """A row's first factor, with the weight of all sets that start there, then its later ones."""
+        regime_key, first_key, later_key = jax.random.split(key, 3)
+        p, k = self.event_shape
+        overlapping = jax.random.bernoulli(regime_key, 0.5, (*sample_shape, 1, 1))
+        odds = overlapping * self.overlap * self.weights.at[k].set(0)
+        later = jax.lax.cumsum(jnp.log1p(odds), odds.ndim - 1, reverse=True) - jnp.log1p(odds)
+        first = jax.random.categorical(first_key, jnp.log(self.weights) + later, shape=(*sample_shape, p))
+        joins = jax.random.bernoulli(later_key, (odds / (1 + odds))[..., :k], (*sample_shape, p, k))
+        offset = jnp.arange(k) - first[..., None]
+        return ((offset == 0) | ((offset > 0) & joins)).astype(int)
 
     @validate_sample
-    def log_prob(self, value: Int[Array, "... k"]) -> Float[Array, "..."]:
-        on = jnp.asarray(value, float)
-        independent = (xlogy(on, self.rates) + xlog1py(1 - on, -self.rates)).sum(-1)
-        claims = jnp.where(on == 1, self.shares[:-1] / self.rates, 0).sum(-1)
-        some = on.any(-1)
-        return jnp.where(some, independent + jnp.log(jnp.where(some, claims, 1)), jnp.log(self.shares[-1]))
+    def log_prob(self, value: Int[Array, "... p k"]) -> Float[Array, "..."]:
+        def one(matrix: Array) -> Array:
+            counts, log_weights = count_memberships(matrix.T != 0), jnp.log(self.weights)
+            regimes = regime_log_likelihoods(counts, log_weights, jnp.log(self.overlap))
+            return counts.members @ log_weights + jnp.logaddexp(*regimes) - jnp.log(2)
+
+        return jnp.vectorize(one, signature="(p,k)->()")(value)

@@ -4,19 +4,19 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from pfr_numpyro.marginal import integrate_scores
-from pfr_numpyro.models.distributions import BetaPrimeScale, StrawdermanBerger
+from pfr_numpyro.models.blocks import Block
+from pfr_numpyro.models.distributions import BetaPrimeScale
 from pfr_numpyro.models.memberships import Memberships
-from pfr_numpyro.models.regression import PartialFactor
-from pfr_numpyro.priors import sparse, spectrum
-from pfr_numpyro.priors.regression import RegressionPrior
+from pfr_numpyro.models.response import Parameters, PartialFactor, observe_data, read_data, sample_shared
+from pfr_numpyro.models.shrinkage import sample_point_mass
+from pfr_numpyro.models.tables import read_n_factors
+from pfr_numpyro.priors import sparse
+from pfr_numpyro.priors.regression import HALF_CAUCHY, RegressionPrior
 from pfr_numpyro.priors.sparse import Rate, SparsePrior
 
 
@@ -29,99 +29,78 @@ def sparse_partial_factor(
     covariates: Float[ArrayLike, "n c"] | None = None,
     prior: str | RegressionPrior = "default",
     expected_direct_effects: float | None = None,
-    noise_floor: float | None = None,
+    noise_floor: Float[ArrayLike, ""] | None = None,
     binary: bool = False,
 ) -> PartialFactor:
     """``partial_factor`` with point masses: each coefficient is a slab value times an indicator.
 
     ``expected_direct_effects`` fixes the prior mean number of predictors with a direct effect.
     """
-    n, p = np.shape(X)
-    dense = RegressionPrior.resolve(prior, binary=binary, dtype=jnp.result_type(float).name)
-    prior = SparsePrior.over(dense, expected_direct_effects, p)
-    k = sparse.choose_n_factors(np.asarray(X, float), prior) if n_factors == "auto" else int(n_factors)
-    if noise_floor is None:
-        noise_floor = spectrum.noise_floor(np.asarray(X, float), k, prior)
-    design = jnp.ones((n, 1)) if covariates is None else jnp.column_stack([jnp.ones(n), covariates])
-    wide = dist.Normal(0, prior.location_scale)
+    block = Block("sparse regression")
+    X = read_data(block, X, y, offset, covariates, binary)
+    p, dense = X.shape[1], RegressionPrior.resolve(prior, binary=binary, dtype=jnp.result_type(float).name)
+    resolved = SparsePrior.over(dense, expected_direct_effects, p)
+    block.settings |= {"prior": resolved, "binary": binary}
+    k = read_n_factors(block, n_factors, X, lambda X: sparse.choose_n_factors(X, resolved))
+    scales, x_mean, psi, alpha = sample_shared(block, k, noise_floor)
 
-    scales = {
-        name: _sample(name, BetaPrimeScale(*scale))
-        for name, scale in prior.global_scales(p, k, binary).items()
-    }
-    x_mean = _sample("x_mean", wide, p)
-    psi = _sample("psi", StrawdermanBerger(noise_floor), p)
-    alpha = _sample("alpha", wide, design.shape[1])
-
-    def point_masses(name: str, scale: Array, rate: Rate, size: int) -> Array:
-        if prior.is_paper:
-            scale *= _sample(f"{name}_local_scale", BetaPrimeScale(*prior.local_scale(size, binary)), size)
-        included = _sample(f"{name}_included", dist.Bernoulli(_rate(f"{name}_rate", rate)), size)
-        return included * _sample(f"{name}_slab", dist.Normal(0, scale), size)
-
-    direct = point_masses("direct", scales["direct_scale"], prior.direct_rate(p), p)
-    direct = numpyro.deterministic("direct", direct)
-    scores, loadings, theta = jnp.zeros((n, 0)), jnp.zeros((p, 0)), jnp.zeros(0)
+    gamma = _effects(block, "direct", scales["direct_scale"], resolved.direct_rate(p), "feature")
+    gamma, loadings, theta = block.record("direct", gamma, "feature"), jnp.zeros((p, 0)), jnp.zeros(0)
     if k:
-        scores = _sample("scores", dist.Normal(), n, k)
-        if prior.is_paper:
-            tau = _sample("loading_scale", dist.HalfCauchy())
-            loadings = _triangular_loadings(tau, p, k)
-            theta = point_masses("theta", tau, prior.theta_rate, k)
+        block.dimensions(factor=k)
+        if resolved.is_paper:
+            tau = block.sample("loading_scale", dist.HalfCauchy())
+            theta = _effects(block, "theta", tau, resolved.theta_rate, "factor")
+            loadings = _triangular_loadings(block, tau)
         else:
-            loadings = psi[:, None] * _grouped_loadings(prior, p, k)
-            theta = point_masses("theta", scales["theta_scale"], prior.theta_rate, k)
+            loadings = psi[:, None] * _grouped_loadings(block, resolved)
+            theta = _effects(block, "theta", scales["theta_scale"], resolved.theta_rate, "factor")
             theta *= (loadings != 0).sum(0) >= sparse.LEAST_MEMBERS
-        loadings, theta = numpyro.deterministic("loadings", loadings), numpyro.deterministic("theta", theta)
-
-    gamma = direct / psi if prior.is_paper else direct
-    theta_star = theta - gamma @ loadings if prior.is_paper else theta
-
-    X = numpyro.sample("X", dist.Normal(x_mean + scores @ loadings.T, psi).to_event(), obs=X)
-    mean = offset + design @ alpha + scores @ theta_star + X @ gamma
-    z = mean / scales["sigma"]
-    likelihood = (
-        dist.Bernoulli(logits=log_ndtr(z) - log_ndtr(-z)) if binary else dist.Normal(mean, scales["sigma"])
-    )
-    numpyro.sample("y", likelihood.to_event(), obs=y)
-
-    marginal = integrate_scores(loadings.T, psi, x_mean, theta_star, gamma)
-    return PartialFactor(
-        numpyro.deterministic("beta", marginal.beta),
-        numpyro.deterministic("intercept", alpha[0] + marginal.intercept_shift),
-        numpyro.deterministic("residual_sd", jnp.sqrt(scales["sigma"] ** 2 + marginal.factor_variance)),
-        scores,
-        loadings,
-        psi,
-        mean,
+        loadings = block.record("loadings", loadings, "feature", "factor")
+        theta = block.record("theta", theta, "factor")
+    if resolved.is_paper:
+        gamma = gamma / psi
+        theta = theta - gamma @ loadings
+    return observe_data(
+        block, Parameters(x_mean, loadings, psi, alpha, theta, gamma, scales["sigma"]), binary
     )
 
 
-def _sample(name: str, distribution: dist.Distribution, *shape: int) -> Any:
-    return numpyro.sample(name, distribution.expand(shape).to_event())
+def _effects(block: Block, role: str, scale: Array, rate: Rate, dim: str) -> Float[Array, " size"]:
+    """The paper's slabs are horseshoes, and the default's are normal."""
+    prior, local = block.settings["prior"], None
+    if prior.is_paper:
+        bounds = prior.local_scale(block.plates[dim].size, block.settings["binary"])
+        scale = scale * block.sample(local := f"{role}_local_scale", BetaPrimeScale(*bounds), dim)
+        block.follow_draws(**{dim: len(scale)})
+    return sample_point_mass(block, role, _rate(block, f"{role}_rate", rate), scale, dim, local=local)
 
 
-def _rate(name: str, rate: Rate, *shape: int) -> Any:
+def _rate(block: Block, role: str, rate: Rate) -> Any:
     if rate.learned:
-        return _sample(name, dist.Beta(rate.included, rate.excluded), *shape)
+        return block.sample(role, dist.Beta(rate.included, rate.excluded))
     return rate.included / (rate.included + rate.excluded)
 
 
-def _triangular_loadings(tau: Array, p: int, k: int) -> Float[Array, "p k"]:
-    spread = tau * _sample("loading_local_scale", dist.HalfCauchy(), p, k)
-    included = _sample("loading_included", dist.Bernoulli(sparse.PAPER_LOADING_RATE), p, k)
-    return jnp.tril(included * _sample("loading_slab", dist.Normal(0, spread), p, k))
+def _triangular_loadings(block: Block, tau: Array) -> Float[Array, "p k"]:
+    dims, local = ("feature", "factor"), "loading_local_scale"
+    spread = tau * block.sample(local, BetaPrimeScale(HALF_CAUCHY), *dims)
+    return jnp.tril(
+        sample_point_mass(block, "loading", sparse.PAPER_LOADING_RATE, spread, *dims, local=local)
+    )
 
 
-def _grouped_loadings(prior: SparsePrior, p: int, k: int) -> Float[Array, "p k"]:
+def _grouped_loadings(block: Block, prior: SparsePrior) -> Float[Array, "p k"]:
     """Loadings in units of ψ. The slab is two normals, one on each side of zero."""
-    shares = _sample("primary_share", dist.Dirichlet(jnp.array(prior.primary_concentration(k))))
-    rates = _rate("loading_rate", prior.loading_rate(k), k)
-    included = _sample("loading_included", Memberships(shares, rates), p)
+    scale = block.sample("loading_scale", BetaPrimeScale(*sparse.LOADING_SCALE), "factor")
+    block.follow_draws(factor=(k := len(scale)))
+    weights = block.sample("factor_weight", dist.Gamma(np.array(prior.weight_concentration(k))).to_event(1))
+    overlap = block.sample("overlap_scale", BetaPrimeScale(*sparse.OVERLAP_SCALE)) ** 2
+    memberships = Memberships(weights, overlap, block.plates["feature"].size)
+    included = block.sample("loading_included", memberships, "feature", "factor")
 
-    spread = _sample("loading_spread", BetaPrimeScale(*sparse.LOADING_SPREAD))
-    scale = _sample("loading_scale", BetaPrimeScale(*sparse.LOADING_SCALE), k)
+    spread = block.sample("loading_spread", BetaPrimeScale(*sparse.LOADING_SPREAD))
     place, variance = sparse.slab_moments(scale[:, None] ** 2, spread**2)
-    normals = dist.Normal(jnp.array([-1, 1]) * place, jnp.sqrt(variance))
-    slab = dist.MixtureSameFamily(dist.Categorical(jnp.full(2, 0.5)), normals)
-    return included * _sample("loading_slab", slab, p, k)
+    normals = dist.Normal(np.array([-1, 1]) * place, jnp.sqrt(variance))
+    slab = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), normals)
+    return included * block.sample("loading_slab", slab, "feature", "factor")

@@ -1,4 +1,6 @@
-"""The sweep's state from the values of ``models.partial_factor``'s sites."""
+"""The sweep's state from the values of ``models.partial_factor``'s sites, and back."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -33,3 +35,16 @@ def state_from_sites(
         latent_y=None if data.y_gaps is None else sites["y"],
         log_steps=jnp.asarray(untuned_steps(len(scales), binary)),
     )
+
+
+def sites_from_state(state: RegressionState, prior: RegressionPrior, gaps: tuple[Any, ...]) -> dict[str, Any]:
+    """Every latent site but "y", from a state in NumPy or JAX. ``gaps`` indexes those of X."""
+    names = ("x_mean", "psi", "alpha", "direct", "direct_local_scale", "ridge")
+    sites = {name: getattr(state, name) for name in names} | state.scales
+    if len(state.theta):
+        names = ("scores", "loadings", "loading_local_scale", "theta", "theta_local_scale")
+        sites |= {name: value.T for name in names if (value := getattr(state, name)) is not None}
+        sites["loading_scale"] = state.loading_scale[0] if prior.is_paper else state.loading_scale
+    if state.filled_X is not None:
+        sites["X_missing"] = state.filled_X[gaps]
+    return {name: value for name, value in sites.items() if value is not None}

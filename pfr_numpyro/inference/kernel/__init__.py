@@ -1,0 +1,1 @@
+"""``GibbsWithinHMC``: the estimators' sweeps inside users' own NumPyro models."""

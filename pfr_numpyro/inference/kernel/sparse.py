@@ -1,0 +1,76 @@
+"""The adapter of ``models.sparse_partial_factor``."""
+
+from collections.abc import Collection
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import PRNGKeyArray
+
+from pfr_numpyro.inference.kernel.response import ResponseAdapter
+from pfr_numpyro.inference.kernel.tracing import Values
+from pfr_numpyro.inference.sparse_start import sparse_starting_states
+from pfr_numpyro.models.blocks import Block
+from pfr_numpyro.sweeps import regression_sites
+from pfr_numpyro.sweeps.protocol import Clock
+from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
+from pfr_numpyro.sweeps.sparse import SparseSampler
+from pfr_numpyro.sweeps.sparse_sites import sites_from_state, state_from_sites
+from pfr_numpyro.sweeps.sparse_state import SparseState, occupied
+from pfr_numpyro.updates.stream import Stream, with_stream
+
+
+class SparseAdapter(ResponseAdapter):
+    """Runs the estimator's sweep, unless a site is held."""
+
+    def __init__(self, block: Block, held: Collection[str], unused: Collection[str]) -> None:
+        super().__init__(block, held, unused)
+        self.swept = frozenset(() if self.held else set(block.sites) - {"X", "y"})
+
+    def start(self, inputs: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+        (state,) = sparse_starting_states(self.start_data(inputs), self.prior, self.binary, 1, rng)
+        sites = regression_sites.sites_from_state(
+            state.regression, self.prior, np.nonzero(np.isnan(inputs["X"]))
+        )
+        values = {"direct": sites["direct"]}
+        if self.k:
+            values |= {"theta": sites["theta"], "loading": sites["loadings"]}
+        if state.log_factor_weight is not None:
+            values["loading"] = sites["loadings"] / sites["psi"][:, None]
+            sites |= {"factor_weight": np.exp(state.log_factor_weight), "overlap_scale": state.overlap_scale}
+            sites["loading_spread"] = state.loading_spread
+        for name, value in values.items():
+            sites[f"{name}_included"] = value != 0
+            sites[f"{name}_slab"] = np.where(value != 0, value, 0.1 * rng.standard_normal(value.shape))
+        return sites | {"direct_rate": np.array(1 / (self.p + 1)), "theta_rate": np.array(0.5)}
+
+    def sweep(self, key: PRNGKeyArray, block: Block, tuning: Array, clock: Clock) -> tuple[Values, Array]:
+        def update(stream: Stream) -> SparseState:
+            state, data = self._read(stream, block)
+            state = state._replace(regression=state.regression._replace(log_steps=tuning))
+            return SparseSampler(self.prior, self.binary).update(stream, state, data, clock)
+
+        if not self.swept:
+            return {}, tuning
+        sweep_key, site_key = jax.random.split(key)
+        state = with_stream(update, sweep_key)
+        sites = sites_from_state(site_key, state, self.prior)
+        if (filled := state.regression.filled_X) is not None:
+            sites["X_missing"] = filled[self.gaps(block)]
+        return sites, state.regression.log_steps
+
+    def columns(self, design: Array, state: RegressionState) -> Values:
+        counts = 1 if self.prior.is_paper else occupied(state.loadings)
+        return {"direct_slab": design, "theta_slab": state.scores.T * counts}
+
+    def read_state(self, stream: Stream, block: Block) -> tuple[RegressionState, RegressionData]:
+        state, data = self._read(stream, block)
+        return state.regression, data
+
+    def _read(self, stream: Stream, block: Block) -> tuple[SparseState, RegressionData]:
+        data = self.read_data(block)
+        sites = self.read_sites(stream, block, data)
+        state = state_from_sites(sites, data, self.prior, self.binary)
+        if self.binary:
+            state = state._replace(regression=state.regression._replace(latent_y=sites["y"]))
+        return state, data

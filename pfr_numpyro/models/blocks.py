@@ -1,0 +1,159 @@
+"""One call of a model function: its sites, its plates, and what ``GibbsWithinHMC`` needs to know of it."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.primitives import Messenger, apply_stack
+
+ANNOUNCEMENT = "pfr_block"
+ZERO_MEAN_NORMAL = partial(dist.Normal, 0.0)
+TAG = "pfr_site"
+# NumPyro's NUTS and automatic guides refuse a discrete site with this mark, and quote it.
+NEEDS_OUR_KERNEL = "a point mass: use MCMC(pfr_numpyro.GibbsWithinHMC(model))"
+
+
+@dataclass(eq=False)
+class Site:
+    """A sample statement as the model function made it, before any handler changed it.
+
+    A shrunk site also has its scale ``spread``, the role of the half-Cauchy
+    ``local_scale`` in proportion to that, and which entries are ``included`` beside a point mass.
+    """
+
+    block: "Block"
+    role: str
+    fn: dist.Distribution
+    spread: Any = None
+    local_scale: str | None = None
+    included: Any = 1
+    value: Any = None
+
+
+@dataclass(eq=False)
+class Block:
+    """Makes the sites of one call. A site's role is its name without any scope.
+
+    ``family`` names the sweep that fits the block, which reads ``settings`` and ``inputs``. The kernel
+    may fill in ``facts`` and ``information`` when the block announces itself.
+    """
+
+    family: str | None = None
+    centered: bool = True
+    settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    information: dict[str, Array] = field(default_factory=dict)
+    sites: dict[str, Site] = field(default_factory=dict)
+    plates: dict[str, numpyro.plate] = field(default_factory=dict)
+    scoped_names: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        apply_stack({"type": ANNOUNCEMENT, "value": self})
+        # Predictive is known by the mask that it puts on the whole model.
+        self.predicting = numpyro.get_mask() is False
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {role: site.value for role, site in self.sites.items()}
+
+    def with_arrays(self, values: dict[str, Any], inputs: dict[str, Any]) -> "Block":
+        """A copy with other values and inputs."""
+        block = copy.copy(self)
+        block.sites = {role: replace(site, value=values[role]) for role, site in self.sites.items()}
+        block.inputs = inputs
+        return block
+
+    def fact(self, name: str, read: Callable[[], Any]) -> Any:
+        """Something read from the data's values, which the kernel reads once and then remembers."""
+        if name not in self.facts:
+            self.facts[name] = read()
+        return self.facts[name]
+
+    def dimensions(self, **sizes: int) -> None:
+        """Name the axes that later sites use."""
+        for name, size in sizes.items():
+            with _LastMessage() as last:
+                self.plates[name] = numpyro.plate(name, size)
+            self.scoped_names[name] = last.message["name"]
+            if outer := [frame.name for frame in last.message["cond_indep_stack"]]:
+                raise ValueError(
+                    f"pfr_numpyro's model functions make their own plates, so they cannot run inside the "
+                    f"plate {outer[0]!r}. For several copies, call one in a loop under handlers.scope."
+                )
+
+    def follow_draws(self, **sizes: int) -> None:
+        """Under ``Predictive``, take the sizes that the posterior draws turn out to have."""
+        if self.predicting:
+            self.dimensions(**sizes)
+
+    def sample(self, role: str, fn: dist.Distribution, *dims: str, obs: Any = None, **notes: Any) -> Any:
+        """The first of ``dims`` is a plate, unless ``fn`` ties its entries. The rest are event axes."""
+        shape, batch_rank = tuple(self.plates[name].size for name in dims), max(len(dims) - fn.event_dim, 0)
+        plated = min(batch_rank, 1)
+        fn = fn.expand(shape[:batch_rank]).to_event(batch_rank - plated)
+        site = self.sites[role] = Site(self, role, fn, **notes)
+        infer: dict[str, Any] = {TAG: site, "event_dims": [self.scoped_names[name] for name in dims[plated:]]}
+        if fn.support.is_discrete and obs is None:
+            infer["enumerate"] = NEEDS_OUR_KERNEL
+        with self._plate(dims[:plated]):
+            site.value = numpyro.sample(role, fn, obs=obs, infer=infer)
+        if shape and not jnp.ndim(site.value):
+            return jnp.broadcast_to(site.value, shape)
+        return site.value
+
+    def shrunk(
+        self, role: str, spread: Any, *dims: str, law: Callable = ZERO_MEAN_NORMAL, **notes: Any
+    ) -> Any:
+        """Values from ``law(spread)``, a scale family about zero whose scale is itself unknown."""
+        if not self.centered:
+            return self.record(role, spread * self.sample(f"{role}_unit", law(1.0), *dims), *dims)
+        if role not in self.information:
+            return self.sample(role, law(spread), *dims, spread=spread, **notes)
+        step = whitening_step(spread, self.information[role] * notes.get("included", 1))
+        unit = self.sample(role, law(spread / step), *dims, spread=spread, **notes)
+        self.sites[role].value = step * unit
+        return self.sites[role].value
+
+    def record(self, role: str, value: Any, *dims: str) -> Any:
+        """A deterministic site."""
+        with _EventDimensions([self.scoped_names[name] for name in dims[1:]]), self._plate(dims):
+            return numpyro.deterministic(role, value)
+
+    def _plate(self, dims: tuple[str, ...]) -> AbstractContextManager:
+        return self.plates[dims[0]] if dims else nullcontext()
+
+
+def whitening_step(spread: Any, information: Any) -> Array:
+    """The conditional standard deviation of a normal whose likelihood has this much ``information``.
+
+    In such units a value is non-centred where the prior rules, and centred where the data do.
+    """
+    return spread / jnp.sqrt(1 + information * spread**2)
+
+
+class _LastMessage(Messenger):
+    def __enter__(self) -> "_LastMessage":
+        super().__enter__()
+        return self
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        self.message = msg
+
+
+class _EventDimensions(Messenger):
+    """Names a deterministic site's trailing axes for ArviZ."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        msg["infer"] = {"event_dims": self.names}
