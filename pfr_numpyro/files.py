@@ -1,10 +1,12 @@
 """Files that are written whole or not at all."""
 
+import io
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 type PathLike = str | os.PathLike[str]
 
@@ -23,3 +25,36 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+class LateFailingFile(io.FileIO):
+    """A new file for HDF5 to write, which reports a failed write only when its ``with`` block ends.
+
+    HDF5 cannot close a file after a write has failed, and then crashes the process. A full disk would
+    otherwise take the fitted model with it.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and self._failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+        return self.tell() if size is None else size
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+        if self._failure is not None:
+            raise self._failure
