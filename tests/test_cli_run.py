@@ -149,7 +149,7 @@ def test_predict_serves_a_model_saved_from_python(labels):
     frame = pd.DataFrame(X, columns=labels)
     fitted = PartialFactorRegressor(**SHORT).fit(X if labels is None else frame, TABLE["y"].to_numpy())
     fitted.save("saved.nc")
-    frame.to_csv("new.csv")
+    frame.to_csv("new.csv", index=False)
     answers = table(io.StringIO(pfr("predict saved.nc new.csv").stdout))
     np.testing.assert_allclose(answers["predicted"], fitted.predict(X if labels is None else frame))
 
@@ -327,3 +327,16 @@ def test_a_run_on_two_hosts_stops_on_either_s_signal_and_resumes():
         load(f"{name}/model.nc").covariance_draws([0, 1], [3, 6]) for name in ("out", "one_host")
     )
     np.testing.assert_allclose(resumed, unbroken, rtol=1e-4, atol=1e-5)
+
+
+def test_a_sparse_fit_writes_its_selection_and_a_later_dense_one_removes_it():
+    configure(estimator=SHORT | {"sparse": True}, report={"false_discovery_rate": 0.3})
+    pfr("run config.toml")
+    fitted = load("out/model.nc")
+    assert [*table("out/selection.csv").index] == [*fitted.select(0.3).index] != []
+    np.testing.assert_allclose(table("out/coefficients.csv")["inclusion"], fitted.inclusion_probability_)
+    assert [*table("out/factors.csv")["members"].map(json.loads)] == [*fitted.factor_summary()["members"]]
+    config = load_config(Path("config.toml"), {})
+    assert set(record()["files"]) <= set(make_plan(config, read_samples(config)).result_names())
+    pfr("run config.toml --overwrite --set estimator.sparse=false")
+    assert not Path("out/selection.csv").exists()

@@ -201,6 +201,12 @@ def test_ids_and_wavelengths_keep_their_spelling(tmp_path):
     assert read(tmp_path, large, "data.parquet", id="id").X.index[1] == str(2**60 + 1)
 
 
+@pytest.mark.parametrize(("name", "pattern"), [("sample_id", "7{}"), ("day", "{:02d}.01.2020")])
+def test_id_numbers_and_dates_are_taken_as_ids(tmp_path, name, pattern):
+    table = TABLE.set_axis(pd.Index([pattern.format(number + 1) for number in range(24)], name=name))
+    assert_clean(read(tmp_path, table.to_csv()), table)
+
+
 def test_keep_confirms_a_predictor_that_looks_like_an_id(tmp_path):
     assert read(tmp_path, TABLE.assign(day=range(24)).to_csv(), keep="day").X["day"].tolist() == [*range(24)]
 

@@ -43,18 +43,19 @@ def identify(table: LabelledTable, layout: TableFormat, taken: set[str]) -> tupl
 
 
 def _id_column(table: LabelledTable, layout: TableFormat, taken: set[str]) -> int | None:
-    """Row names, or else a column of distinct words that comes first or is named as ids are."""
+    """Row names, or else distinct words that come first or are named as ids are, or distinct id numbers."""
     if table.first_is_id and table.labels[0] not in taken:
         return 0
     for position, label in enumerate(table.labels):
         if label in taken or not (position == 0 or ID_LABEL.fullmatch(label)):
             continue
         words = table.column(position)
-        if (
-            len(set(words)) == len(words)
-            and is_text(table.cells.text[:, position], layout)
-            and 2 * sum(not word or bool(DRESSED_NUMBER.fullmatch(word)) for word in words) < len(words)
-        ):
+        if is_text(table.cells.text[:, position], layout):
+            fits = 2 * sum(not word or bool(DRESSED_NUMBER.fullmatch(word)) for word in words) < len(words)
+        else:
+            surely_named = ID_LABEL.fullmatch(label) and label.lower().endswith(("id", "sample", "date"))
+            fits = bool(surely_named) and all(word.isdigit() for word in words)
+        if fits and len(set(words)) == len(words):
             log.info("Taking the column %r as the samples' id.", label)
             return position
     return None

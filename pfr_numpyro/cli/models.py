@@ -1,5 +1,6 @@
 """What differs from model to model: its estimator, its answers for a sample, its baselines and its tables."""
 
+import json
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +17,7 @@ from pfr_numpyro.inference.stores import Job, size_in_bytes
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000
+COMMON_FILES = ("coefficients.csv", "loadings.csv", "diagnostics.csv", "factors.csv")
 
 
 class Model:
@@ -60,17 +62,28 @@ class Model:
 
 
 class Supervised(Model):
-    files = ("coefficients.csv", "loadings.csv", "diagnostics.csv")
+    files = (*COMMON_FILES, "selection.csv", "direct_selection.csv", "memberships.csv", "chain_agreement.csv")
 
     def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
         return estimator.outlier_distances(X).set_axis(X.index)
 
     def tables(self, estimator: Any) -> dict[str, pd.DataFrame]:
-        return {
-            "coefficients.csv": estimator.summary(self.report.interval).rename_axis("feature"),
-            "loadings.csv": estimator.loadings_.rename_axis("feature"),
-            "diagnostics.csv": estimator.diagnostics(),
+        by_feature = {
+            "coefficients.csv": estimator.summary(self.report.interval),
+            "loadings.csv": estimator.loadings_,
         }
+        tables = {"diagnostics.csv": estimator.diagnostics()}
+        if estimator.sparse:
+            by_feature |= {
+                "selection.csv": estimator.select(self.report.false_discovery_rate),
+                "direct_selection.csv": estimator.select(self.report.false_discovery_rate, direct=True),
+                "memberships.csv": estimator.factor_membership(),
+                "chain_agreement.csv": estimator.chain_agreement(),
+            }
+            factors = estimator.factor_summary().rename_axis("factor")
+            members = [json.dumps(labels, ensure_ascii=False) for labels in factors["members"]]
+            tables["factors.csv"] = factors.assign(members=members)
+        return tables | {name: table.rename_axis("feature") for name, table in by_feature.items()}
 
 
 class Regression(Supervised):
@@ -138,7 +151,7 @@ class Classification(Supervised):
 class Covariance(Model):
     name = "factor_covariance"
     estimator_name = "FactorCovariance"
-    files = (*Supervised.files, "factors.csv", "entries.csv", "covariance.csv")
+    files = (*COMMON_FILES, "entries.csv", "covariance.csv")
 
     def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame({"log_density": np.asarray(estimator.score_samples(X))}, X.index)

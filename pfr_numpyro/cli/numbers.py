@@ -15,7 +15,8 @@ from pfr_numpyro.estimators.inputs import name_some
 log = logging.getLogger(__name__)
 
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-DRESSED_NUMBER = re.compile(r"[-+−(<>~$€£]*\s*\d[\d\s'’.,]*\D{0,5}")
+# Digits with signs, marks or a unit, but not a date with points.
+DRESSED_NUMBER = re.compile(r"(?!\d+\.\d\d?\.\d+$)[-+−(<>~$€£]*\s*\d[\d\s'’.,]*\D{0,5}")
 SPELLINGS = {"TRUE": "1", "True": "1", "true": "1", "FALSE": "0", "False": "0", "false": "0"}
 
 

@@ -36,7 +36,7 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
     layout, fitted = options.data, estimator._columns
     labels = [] if fitted is None else [clean_label(str(label)) for label in fitted]
 
-    table = read_file(table_file, layout, [*labels[:1], layout.id or fitted_id or ""])
+    table = read_file(table_file, layout, [*labels, layout.id or fitted_id or ""])
     if layout.id is None and fitted_id in table.labels:
         layout = layout.model_copy(update={"id": fitted_id})
     table, ids = identify(table, layout, {*labels, *noted["levels"]})

@@ -62,7 +62,7 @@ class LabelledTable(NamedTuple):
 
 
 def read_file(path: Path, layout: TableFormat, named: list[str]) -> LabelledTable:
-    """Read any supported file. ``named`` has the labels that the config mentions."""
+    """Read any supported file. ``named`` has labels that its header should hold."""
     suffix = path.suffix.lower()
     if suffix in UNREAD_FORMATS:
         raise ValueError(f"{path}: {suffix} files are not read. Save it as CSV, TSV, xlsx, Parquet or .npy.")
@@ -123,8 +123,9 @@ def _from_header(grid: Grid, path: Path) -> Grid:
         start += 1
     unnamed = np.flatnonzero(~filled[start, 1:] & filled[start:, 1:].any(axis=0)) + 2
     if len(unnamed):
-        full = grid.lines[filled[:, 1:].all(axis=1)]
-        example = f", as in skip_rows = {full[0] - 1}" if len(full) else ""
+        full = np.flatnonzero(filled[:, 1:].all(axis=1))
+        worded = len(full) and not any(map(PLAIN_NUMBER.fullmatch, grid.words(full[0], slice(None))))
+        example = f", as in skip_rows = {grid.lines[full[0]] - 1}" if worded else ""
         raise ValueError(
             f"Row {grid.lines[start]} of {path}, taken as the header, has no name for column "
             f"{name_some(unnamed)}. Name it or, if the header is lower, set data.skip_rows{example}."
@@ -138,7 +139,8 @@ def _require_clear_header(grid: Grid, named: list[str], path: Path) -> None:
     first, *rest = labels = grid.words(0, slice(None))
     if not all(PLAIN_NUMBER.fullmatch(label) for label in rest if label not in ("NA", "nan", "NaN")):
         return
-    if labels == [str(number) for number in range(len(labels))]:
+    counted = labels == [str(number) for number in range(len(labels))]
+    if counted or 2 * len(set(labels).intersection(named)) > len(labels):
         return
     if PLAIN_NUMBER.fullmatch(first) or not (first in ("", *named) or ID_LABEL.fullmatch(first) or not rest):
         raise ValueError(
