@@ -10,7 +10,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
-from jax import Array
 from numpyro.primitives import Messenger, apply_stack
 
 ANNOUNCEMENT = "pfr_block"
@@ -42,7 +41,7 @@ class Block:
     """Makes the sites of one call. A site's role is its name without any scope.
 
     ``family`` names the sweep that fits the block, which reads ``settings`` and ``inputs``. The kernel
-    may fill in ``facts`` and ``information`` when the block announces itself.
+    may fill in ``facts`` when the block announces itself.
     """
 
     family: str | None = None
@@ -50,7 +49,6 @@ class Block:
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
-    information: dict[str, Array] = field(default_factory=dict)
     sites: dict[str, Site] = field(default_factory=dict)
     plates: dict[str, numpyro.plate] = field(default_factory=dict)
     scoped_names: dict[str, str] = field(default_factory=dict)
@@ -115,12 +113,7 @@ class Block:
         """Values from ``law(spread)``, a scale family about zero whose scale is itself unknown."""
         if not self.centered:
             return self.record(role, spread * self.sample(f"{role}_unit", law(1.0), *dims), *dims)
-        if role not in self.information:
-            return self.sample(role, law(spread), *dims, spread=spread, **notes)
-        step = whitening_step(spread, self.information[role] * notes.get("included", 1))
-        unit = self.sample(role, law(spread / step), *dims, spread=spread, **notes)
-        self.sites[role].value = step * unit
-        return self.sites[role].value
+        return self.sample(role, law(spread), *dims, spread=spread, **notes)
 
     def record(self, role: str, value: Any, *dims: str) -> Any:
         """A deterministic site."""
@@ -129,14 +122,6 @@ class Block:
 
     def _plate(self, dims: tuple[str, ...]) -> AbstractContextManager:
         return self.plates[dims[0]] if dims else nullcontext()
-
-
-def whitening_step(spread: Any, information: Any) -> Array:
-    """The conditional standard deviation of a normal whose likelihood has this much ``information``.
-
-    In such units a value is non-centred where the prior rules, and centred where the data do.
-    """
-    return spread / jnp.sqrt(1 + information * spread**2)
 
 
 class _LastMessage(Messenger):

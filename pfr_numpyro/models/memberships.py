@@ -8,6 +8,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
 from pfr_numpyro.memberships import count_memberships, regime_log_likelihoods
+from pfr_numpyro.priors.sparse import OVERLAP_PROBABILITY
 
 
 class Memberships(Distribution):
@@ -34,7 +35,7 @@ class Memberships(Distribution):
         """A row's first factor, with the weight of all sets that start there, then its later ones."""
         regime_key, first_key, later_key = jax.random.split(key, 3)
         p, k = self.event_shape
-        overlapping = jax.random.bernoulli(regime_key, 0.5, (*sample_shape, 1, 1))
+        overlapping = jax.random.bernoulli(regime_key, OVERLAP_PROBABILITY, (*sample_shape, 1, 1))
         odds = overlapping * self.overlap * self.weights.at[k].set(0)
         later = jax.lax.cumsum(jnp.log1p(odds), odds.ndim - 1, reverse=True) - jnp.log1p(odds)
         first = jax.random.categorical(first_key, jnp.log(self.weights) + later, shape=(*sample_shape, p))
@@ -47,6 +48,6 @@ class Memberships(Distribution):
         def one(matrix: Array) -> Array:
             counts, log_weights = count_memberships(matrix.T != 0), jnp.log(self.weights)
             regimes = regime_log_likelihoods(counts, log_weights, jnp.log(self.overlap))
-            return counts.members @ log_weights + jnp.logaddexp(*regimes) - jnp.log(2)
+            return counts.members @ log_weights + jnp.logaddexp(*regimes)
 
         return jnp.vectorize(one, signature="(p,k)->()")(value)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
@@ -16,8 +15,9 @@ from numpyro.infer.util import ParamInfo, potential_energy
 
 from pfr_numpyro.inference.kernel.adapter import Collapsible
 from pfr_numpyro.inference.kernel.plan import Plan
-from pfr_numpyro.inference.kernel.tracing import Program, Trace, Values, unwrapped
-from pfr_numpyro.models.blocks import Block, Site, whitening_step
+from pfr_numpyro.inference.kernel.tracing import Message, Program, Trace, Values, unwrapped
+from pfr_numpyro.inference.kernel.whitening import learn_information, unit_length
+from pfr_numpyro.models.blocks import TAG, Block, Site
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.updates.random import open_uniform
 from pfr_numpyro.updates.scales import slice_local_scales
@@ -25,9 +25,6 @@ from pfr_numpyro.updates.stream import Stream
 
 # Each flip evaluates the density, so a site with more entries than this gets a random share of them.
 MOST_FLIPS = 512
-# The whitening settles before NUTS's last window, in which the mass matrix is learned.
-WHITENING_SHARE = 0.4
-WHITENING_RATE = 0.05
 
 
 class Adaptation(NamedTuple):
@@ -65,23 +62,27 @@ class Conditional:
 
     def evaluate(self, position: Values, flipped: Values) -> tuple[Array, Trace]:
         """The potential energy, and the run that gave it."""
-        traces = []
+        traces, log_lengths = [], []
+
+        def unwhiten(_: Trace, msg: Message) -> Array | None:
+            if msg["name"] not in self.information:
+                return None
+            length = unit_length(msg["infer"][TAG], self.information[msg["name"]])
+            log_lengths.append(jnp.log(length).sum())
+            return length * position[msg["name"]]
 
         def model() -> None:
-            information = {self.plan.whitened[name]: each for name, each in self.information.items()}
-            traces.append(
-                self.program.run(self.given | flipped, information=information, dropped=self.plan.dropped)
-            )
-            for sweep, response in self.collapsed:
-                density = response.log_density(*_response(traces[0].blocks[sweep.block]))
-                numpyro.factor(f"_{sweep.names['y']}_collapsed", density)
+            traces.append(self.program.run(self.given | flipped, choose=unwhiten, dropped=self.plan.dropped))
 
-        return jnp.asarray(potential_energy(model, (), {}, position)), traces[0]
+        others = {name: value for name, value in position.items() if name not in self.information}
+        energy = potential_energy(model, (), {}, others) - sum(log_lengths)
+        for sweep, response in self.collapsed:
+            energy -= response.log_density(*_response(traces[0].blocks[sweep.block]))
+        return jnp.asarray(energy), traces[0]
 
     def finish(self, key: PRNGKeyArray, trace: Trace) -> Values:
         """The sites' values in that run, and a fresh draw of whatever was integrated out."""
         new = {name: trace.samples[name]["value"] for name in (*self.plan.nuts, *self.plan.flips)}
-        new |= {name: _site(trace, name).value for name in self.plan.whitened}
         for sweep, response in self.collapsed:
             draw_key = jax.random.fold_in(key, sweep.block)
             drawn = response.draw_coefficients(draw_key, *_response(trace.blocks[sweep.block]))
@@ -92,7 +93,7 @@ class Conditional:
         msg = trace.samples[name]
         if name in self.plan.whitened:
             site = _site(trace, name)
-            return site.value / whitening_step(site.spread, self.information[name] * site.included)
+            return site.value / unit_length(site, self.information[name])
         # A value that has rounded onto its bound comes back from just inside it.
         edge = -jnp.log(jnp.finfo(jnp.result_type(float)).eps)
         return jnp.nan_to_num(
@@ -157,21 +158,11 @@ def general_step(
         position = hmc_state.z
     trace = conditional.evaluate(position, flipped)[1]
     if hmc_state is not None:
-        rate = jnp.where(clock.sweep < WHITENING_SHARE * clock.num_warmup, WHITENING_RATE, 0)
         information = {
-            name: _learn_information(_site(trace, name), each, position[name], hmc_state.z_grad[name], rate)
+            name: learn_information(_site(trace, name), each, position[name], hmc_state.z_grad[name], clock)
             for name, each in information.items()
         }
     return conditional.finish(finish_key, trace), Adaptation(hmc_state, information)
-
-
-def _learn_information(site: Site, information: Array, unit: Array, gradient: Array, rate: Array) -> Array:
-    """A running mean of the likelihood's squared gradient. Excluded entries borrow that of the others."""
-    included = jnp.broadcast_to(site.included, unit.shape)
-    step = whitening_step(site.spread, information * included)
-    squares = ((gradient - unit * (step / site.spread) ** 2) / step) ** 2
-    squares = jnp.where(included, squares, (included * squares).sum() / included.sum())
-    return jnp.where(jnp.isfinite(squares), information + rate * (squares - information), information)
 
 
 def _nuts(

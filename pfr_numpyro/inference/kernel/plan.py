@@ -31,8 +31,8 @@ class Sweep(NamedTuple):
 class Plan:
     """An iteration runs ``sweeps``, ``slices``, ``flips`` and ``nuts``, and then draws ``forward``.
 
-    ``slices`` maps a local scale to the site that it scales. ``whitened`` gives the block and role of each
-    normal site that NUTS takes in its own units. ``dropped`` terms stay out of the density for NUTS.
+    ``slices`` maps a local scale to the site that it scales. NUTS takes the ``whitened`` sites in
+    their own units. ``dropped`` terms stay out of the density for NUTS.
     """
 
     facts: tuple[dict[str, Any], ...]
@@ -42,7 +42,7 @@ class Plan:
     flips: tuple[str, ...]
     nuts: tuple[str, ...]
     forward: tuple[str, ...]
-    whitened: dict[str, tuple[int, str]]
+    whitened: tuple[str, ...]
     dropped: frozenset[str]
     notes: tuple[str, ...]
 
@@ -83,6 +83,7 @@ def make_plan(program: Program) -> Plan:
     """Raises ``ValueError``, naming the site, for anything that no step can sample exactly."""
     graph = _read_graph(program)
     trace, notes = graph.trace, list[str]()
+    _refuse_reweighted_priors(graph)
     names = {index: _sweepable_names(graph, index, notes) for index in range(len(trace.blocks))}
     forward = _forward_sites(graph, names)
     sweeps = [_plan_sweep(graph, index, roles, forward, notes) for index, roles in names.items() if roles]
@@ -92,14 +93,14 @@ def make_plan(program: Program) -> Plan:
     nuts = tuple(name for name in rest if name not in flips)
     sweeps = [sweep._replace(collapsed=_can_collapse(graph, sweep, set(rest))) for sweep in sweeps]
 
-    whitened, slices = {}, {}
+    whitened, slices = [], {}
     for name in graph.terms:
         site = trace.intact_site(name)
         if site is None or site.spread is None:
             continue
         index = trace.blocks.index(site.block)
         if name in nuts:
-            whitened[name] = index, site.role
+            whitened.append(name)
         local = graph.intact_names(index).get(site.local_scale or "")
         if local in nuts and graph.dependents(local, forward) == [name]:
             slices[local] = name
@@ -110,7 +111,16 @@ def make_plan(program: Program) -> Plan:
         {name: fact for name, fact in block.facts.items() if not is_traced(fact)} for block in trace.blocks
     )
     return Plan(
-        facts, graph.latent, tuple(sweeps), slices, flips, nuts, forward, whitened, dropped, tuple(notes)
+        facts,
+        graph.latent,
+        tuple(sweeps),
+        slices,
+        flips,
+        nuts,
+        forward,
+        tuple(whitened),
+        dropped,
+        tuple(notes),
     )
 
 
@@ -178,15 +188,30 @@ def _term(trace: Trace, name: str, is_latent: bool) -> list[Any]:
     return [*parts, msg["fn"].support(msg["value"])] if is_latent else parts
 
 
+def _refuse_reweighted_priors(graph: Graph) -> None:
+    """A power of a Cauchy tail need not be integrable, and NumPyro would reweight the Jacobian too."""
+    reweighted = [
+        name
+        for name in graph.latent
+        if graph.trace.site(msg := graph.trace.samples[name])
+        and (msg["scale"] is not None or (_is_masked(msg["fn"]) and not graph.trace.intact_site(name)))
+    ]
+    if reweighted:
+        raise ValueError(
+            f"handlers.scale or handlers.mask changes the prior of {_quoted(reweighted)}, which can make the "
+            "posterior improper. To leave a value of X or y out, set it to NaN."
+        )
+
+
+def _is_masked(fn: dist.Distribution) -> bool:
+    return isinstance(unwrapped(fn), dist.MaskedDistribution)
+
+
 def _sweepable_names(graph: Graph, index: int, notes: list[str]) -> dict[str, str]:
     """The block's site names by role, or nothing if its density is not the one that its sweep assumes."""
     block, names = graph.trace.blocks[index], graph.intact_names(index)
     if block.family is None:
         return {}
-    if block.predicting:
-        raise ValueError(
-            f"mask(False) leaves {_quoted(block.sites)} without a prior, so they cannot be sampled."
-        )
     if not block.centered:
         notes.append("A model with marginal=True has no sweep.")
         return {}

@@ -20,11 +20,9 @@ type Values = dict[str, Array]
 class Trace(Messenger):
     """One run of a model: its blocks in order, its sites by name, and which came with their values."""
 
-    def __init__(
-        self, facts: Sequence[Mapping], information: Mapping[tuple[int, str], Array], dropped: Collection[str]
-    ) -> None:
+    def __init__(self, facts: Sequence[Mapping], dropped: Collection[str]) -> None:
         super().__init__()
-        self.facts, self.information, self.dropped = facts, information, dropped
+        self.facts, self.dropped = facts, dropped
         self.blocks: list[Block] = []
         self.samples: dict[str, Message] = {}
         self.deterministic: Values = {}
@@ -32,10 +30,8 @@ class Trace(Messenger):
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == ANNOUNCEMENT:
-            block, index = msg["value"], len(self.blocks)
-            block.facts |= self.facts[index] if self.facts else {}
-            block.information |= {role: each for (of, role), each in self.information.items() if of == index}
-            self.blocks.append(block)
+            msg["value"].facts |= self.facts[len(self.blocks)] if self.facts else {}
+            self.blocks.append(msg["value"])
         elif msg["type"] == "sample":
             # NumPyro's scan and cond send their sites again, with the values that they were given.
             if msg["is_observed"] or (msg["value"] is not None and not in_control_flow(msg)):
@@ -89,11 +85,10 @@ class Program:
         key: Array | None = None,
         *,
         choose: Callable[[Trace, Message], Array | None] | None = None,
-        information: Mapping[tuple[int, str], Array] | None = None,
         dropped: Collection[str] = (),
     ) -> Trace:
         """A latent site without a value gets the one that ``choose`` gives it, or else a draw."""
-        trace = Trace(self.facts, information or {}, dropped)
+        trace = Trace(self.facts, dropped)
 
         def chosen(msg: Message) -> Array | None:
             return choose(trace, msg) if choose and msg["type"] == "sample" and msg["value"] is None else None
