@@ -71,7 +71,7 @@ class SparseProblem(Problem):
         result = super().statistics(state, data)
         if not self.prior.is_paper:
             result = {name: value for name, value in result.items() if "local_scale" not in name}
-        own = ("_included", "_slab", "_rate", "_share", "_spread")
+        own = ("_included", "_slab", "_rate", "_weight", "_spread", "overlap_scale")
         result |= {name: 1.0 * value for name, value in sites.items() if name.endswith(own)}
         result |= {
             "nonzero_beta": 1.0 * nonzero_beta(state, self.prior),

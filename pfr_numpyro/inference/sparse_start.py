@@ -46,8 +46,6 @@ def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseSt
         "loading_scale": np.maximum(scale, 2 * sparse.LOADING_SCALE.low),
     }
     counts = np.append(members.sum(1), p - members.any(0).sum()) + 0.5
-    second = (members & (members.sum(0) > 1)).sum(1) + 0.5
-    odds = np.log(second / (p + 1 - second))
-    return SparseState._make(
-        [turned._replace(**fields), np.log(counts), odds, np.float64(rng.uniform(0.5, 2))]
-    )
+    weights = sum(SparsePrior.weight_concentration(k)) * counts / counts.sum()
+    scales = rng.uniform(0.5, 2, 2) + np.array([sparse.OVERLAP_SCALE.low, sparse.LOADING_SPREAD.low])
+    return SparseState._make([turned._replace(**fields), np.log(weights), *scales])

@@ -17,8 +17,11 @@ PAPER_DIRECT_RATE = 0.1
 
 # A slab that could shrink to nothing would be a second point mass, and the data could not tell them apart.
 LEAST_EFFECT_SCALE = 0.2
-LOADING_SCALE = ScalePrior(HALF_CAUCHY, low=0.3)
-LOADING_SPREAD = ScalePrior(HALF_CAUCHY, low=0.2)
+LOADING_SCALE = ScalePrior(2.0, low=0.3)
+LOADING_SPREAD = ScalePrior(1.0, low=0.2)
+OVERLAP_SCALE = ScalePrior(2.0)
+OVERLAP_PROBABILITY = 0.1
+TOTAL_CONCENTRATION = 2.0
 # One loading is no different from that predictor's own noise, so a factor needs two to have an effect.
 LEAST_MEMBERS = 2
 TYPICAL_DIRECT_EFFECTS = 5
@@ -68,7 +71,9 @@ class SparsePrior(RegressionPrior):
         slab = ScalePrior(HALF_CAUCHY, LEAST_EFFECT_SCALE, self.max_effect / 2 if binary else math.inf)
         # Only ratios to σ matter in a probit, so a large σ would shrink the slabs past their bound.
         sigma = scales["sigma"]._replace(high=1.0) if binary else scales["sigma"]
-        return {"sigma": sigma, "direct_scale": slab} | ({"theta_scale": slab} if n_factors else {})
+        scales = {"sigma": sigma, "direct_scale": slab}
+        # Scores and y have unit variance, which limits θ. Effects of collinear predictors can be far larger.
+        return scales | {"theta_scale": slab if binary else slab._replace(high=1.0)} if n_factors else scales
 
     def direct_rate(self, n_features: int) -> Rate:
         if self.expected_direct_effects is not None:
@@ -83,14 +88,9 @@ class SparsePrior(RegressionPrior):
         return Rate.fixed(PAPER_THETA_RATE) if self.is_paper else Rate(1.0, 1.0, learned=True)
 
     @staticmethod
-    def loading_rate(n_factors: int) -> Rate:
-        """Each factor's rate among the predictors that have another primary factor. Most are near zero."""
-        return Rate(1 / n_factors, 1.0, learned=True)
-
-    @staticmethod
-    def primary_concentration(n_factors: int) -> list[float]:
-        """The Dirichlet prior on each factor's share of the predictors and, last, on the share with none."""
-        return [1 / n_factors] * n_factors + [1.0]
+    def weight_concentration(n_factors: int) -> list[float]:
+        """The shapes of the gamma priors on the factors' weights, mostly near zero, and last on none's."""
+        return [TOTAL_CONCENTRATION / n_factors] * n_factors + [1.0]
 
 
 def choose_n_factors(X: Float[np.ndarray, "n p"], prior: RegressionPrior) -> int:

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 
+from pfr_numpyro.memberships import count_memberships
 from pfr_numpyro.priors import sparse
 from pfr_numpyro.priors.regression import HALF_CAUCHY
 from pfr_numpyro.priors.sparse import SparsePrior, slab_moments
@@ -15,6 +16,7 @@ from pfr_numpyro.sweeps.regression_factors import score_statistics, update_means
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, effects, factor_target
 from pfr_numpyro.sweeps.sparse_state import SparseState, occupied
 from pfr_numpyro.updates.loadings import scan_factors
+from pfr_numpyro.updates.memberships import reassign_single_loadings, update_weights
 from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, update_slab_local_scales
 from pfr_numpyro.updates.scales import GRID_POINTS, update_noise_scale, update_scales
 from pfr_numpyro.updates.stream import Stream
@@ -24,11 +26,16 @@ def update_grouped_factors(
     stream: Stream, state: SparseState, data: RegressionData, prior: SparsePrior
 ) -> SparseState:
     """The default prior's rates, loadings, means, noise and slab."""
-    state, primary, theta_odds = update_rates(stream, state, prior)
-    inner, spread = update_grouped_loadings(stream, state, data, primary, theta_odds), state.loading_spread
-    assert spread is not None
-
+    inner, log_weights, overlap_scale, spread = state
+    assert log_weights is not None and overlap_scale is not None and spread is not None
+    counts = count_memberships(inner.loadings != 0)
+    concentration = jnp.array(prior.weight_concentration(len(inner.theta)))
+    log_weights, overlap_scale, log_overlap = update_weights(
+        stream, counts, log_weights, overlap_scale, concentration
+    )
     place, variance = slab_moments(inner.loading_scale[:, None] ** 2, spread**2)
+    inner = update_grouped_loadings(stream, inner, data, prior, log_weights, log_overlap, place, variance)
+
     uniforms = stream.uniform(len(inner.theta) + 1, len(inner.psi))
     positive = uniforms[1:] < jax.nn.sigmoid(2 * place * inner.loadings / inner.psi / variance)
     folded, members = jnp.where(positive, inner.loadings, -inner.loadings), inner.loadings != 0
@@ -42,80 +49,50 @@ def update_grouped_factors(
     psi = jnp.where(jnp.log(uniforms[0]) < new - old, moved.psi, inner.psi)
 
     scale, spread = update_slab(stream, inner.loading_scale, spread, folded / psi)
-    return state._replace(regression=moved._replace(psi=psi, loading_scale=scale), loading_spread=spread)
+    return SparseState(moved._replace(psi=psi, loading_scale=scale), log_weights, overlap_scale, spread)
 
 
-def update_rates(
-    stream: Stream, state: SparseState, prior: SparsePrior
-) -> tuple[SparseState, Int[Array, " p"], Float[Array, ""]]:
-    """Which of its factors is each predictor's primary one (k for none), then the rates.
-
-    Returns also those primary factors, and the log odds of θ's indicators.
-    """
-    assert state.log_primary_share is not None and state.log_loading_odds is not None
-    loadings, effects = state.regression.loadings, (state.regression.theta != 0).sum()
-    (k, p), members = loadings.shape, loadings != 0
-    claims = (state.log_primary_share[:k] - jax.nn.log_sigmoid(state.log_loading_odds))[:, None]
-    claims = jnp.where(members, claims - jnp.log(-jnp.log(stream.uniform(k, p))), -jnp.inf)
-    primary = jnp.where(members.any(0), claims.argmax(0), k)
-
-    primaries = (primary == jnp.arange(k + 1)[:, None]).sum(1)
-    secondaries = members.sum(1) - primaries[:k]
-    loading_rate, theta_rate = prior.loading_rate(k), prior.theta_rate
-    concentrations = [
-        jnp.array(prior.primary_concentration(k)) + primaries,
-        loading_rate.included + secondaries,
-        theta_rate.included + effects,
-        loading_rate.excluded + p - primaries[k] - primaries[:k] - secondaries,
-        theta_rate.excluded + occupied(loadings).sum() - effects,
-    ]
-    shares, included, excluded = log_gammas(stream, jnp.hstack(concentrations)).reshape(3, k + 1)
-    odds = included - excluded
-    return state._replace(log_primary_share=shares, log_loading_odds=odds[:k]), primary, odds[k]
+def draw_theta_indicators(stream: Stream, state: RegressionState, prior: SparsePrior) -> Bool[Array, " k"]:
+    """θ shows its indicator only where the factor is occupied. The others follow θ's rate, given those."""
+    shown, on, rate = occupied(state.loadings), state.theta != 0, prior.theta_rate
+    gammas = log_gammas(stream, jnp.stack([rate.included + on.sum(), rate.excluded + (shown & ~on).sum()]))
+    return jnp.where(shown, on, logit(stream.uniform(len(on))) < gammas[0] - gammas[1])
 
 
 def update_grouped_loadings(
     stream: Stream,
-    state: SparseState,
+    state: RegressionState,
     data: RegressionData,
-    primary: Int[Array, " p"],
-    theta_odds: Float[Array, ""],
+    prior: SparsePrior,
+    log_weights: Float[Array, " k+1"],
+    log_overlap: Float[Array, ""],
+    place: Float[Array, "k 1"],
+    variance: Float[Array, "k 1"],
 ) -> RegressionState:
-    """Each factor's loadings in turn. A predictor's primary loading stays for as long as it has others."""
-    inner, shares, loading_odds, spread = state
-    assert shares is not None and loading_odds is not None and spread is not None
-    k, p = inner.loadings.shape
+    """Single loadings among all factors, then each factor's loadings in turn.
+
+    Where θ's indicator is on, filling or emptying the factor would change y's likelihood, so it is refused.
+    """
+    k, p = state.loadings.shape
+    gram, cross = score_statistics(state, data)
+    noise_precision, place, variance = state.psi**-2, place * state.psi, variance * state.psi**2
+    was_occupied, pinned = occupied(state.loadings), draw_theta_indicators(stream, state, prior)
+
+    terms = (jnp.diag(gram)[:, None] * noise_precision, cross * noise_precision, variance, place)
+    loadings = reassign_single_loadings(stream, state.loadings, log_weights, terms)
+    loadings = jnp.where((pinned & (occupied(loadings) != was_occupied)).any(), state.loadings, loadings)
+
     uniform, noise = stream.uniform(k, p), stream.normal(k, p)
-    place, variance = slab_moments(inner.loading_scale**2, spread**2)
 
-    absent = jax.nn.log_sigmoid(-loading_odds)
-    first_odds = shares[:k] - shares[k] + absent.sum() - absent
-    # Where θ's indicator is on, filling or emptying the factor would change y's likelihood, so it is refused.
-    was_occupied = occupied(inner.loadings)
-    indicator = jnp.where(was_occupied, inner.theta != 0, logit(stream.uniform(k)) < theta_odds)
-
-    def redraw(
-        h: Array, old: Array, precision: Array, linear: Array, carry: tuple[Int[Array, " p"], Array]
-    ) -> tuple[Array, tuple[Array, Array]]:
-        primary, degree = carry
+    def redraw(h: Array, old: Array, precision: Array, linear: Array, degree: Array) -> tuple[Array, Array]:
         others = degree - (old != 0)
-        odds = jnp.where(others == 0, first_odds[h], jnp.where(primary == h, jnp.inf, loading_odds[h]))
-        randoms = uniform[h], noise[h]
-        new = draw_point_mass(
-            odds, precision, linear, variance[h] * inner.psi**2, *randoms, place[h] * inner.psi
-        )
-        new = jnp.where(indicator[h] & (occupied(new) != was_occupied[h]), old, new)
-        alone = jnp.where(new != 0, h, k).astype(primary.dtype)
-        return new, (jnp.where(others == 0, alone, primary), others + (new != 0))
+        odds = log_weights[h] + jnp.where(others == 0, -log_weights[k], log_overlap)
+        new = draw_point_mass(odds, precision, linear, variance[h], uniform[h], noise[h], place[h])
+        new = jnp.where(pinned[h] & (occupied(new) != was_occupied[h]), old, new)
+        return new, others + (new != 0)
 
-    loadings, _ = scan_factors(
-        redraw,
-        inner.loadings,
-        *score_statistics(inner, data),
-        inner.psi**-2,
-        (primary, (inner.loadings != 0).sum(0)),
-    )
-    return inner._replace(loadings=loadings)
+    loadings, _ = scan_factors(redraw, loadings, gram, cross, noise_precision, (loadings != 0).sum(0))
+    return state._replace(loadings=loadings)
 
 
 def update_slab(

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import logit
 from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.priors.sparse import PAPER_LOADING_RATE, SparsePrior, slab_moments
@@ -27,7 +26,7 @@ def state_from_sites(
         values["loadings"] = jnp.tril(loadings) if prior.is_paper else sites["psi"][:, None] * loadings
         if not prior.is_paper:
             values["theta"] *= occupied(loadings.T)
-            grouped = [jnp.log(sites["primary_share"]), logit(sites["loading_rate"]), sites["loading_spread"]]
+            grouped = [jnp.log(sites["factor_weight"]), sites["overlap_scale"], sites["loading_spread"]]
     return SparseState(regression_sites.state_from_sites(sites | values, data, prior, binary), *grouped)
 
 
@@ -70,15 +69,14 @@ def sites_from_state(key: PRNGKeyArray, state: SparseState, prior: SparsePrior) 
             "loading", inner.loadings.T, jnp.tri(p, k, dtype=bool), PAPER_LOADING_RATE, tau * local * noise[0]
         )
         return sites | {"loading_scale": tau, "loading_local_scale": local}
-    _, shares, odds, spread = state
-    assert shares is not None and odds is not None and spread is not None
+    _, log_weights, overlap_scale, spread = state
+    assert log_weights is not None and overlap_scale is not None and spread is not None
     place, variance = slab_moments(inner.loading_scale**2, spread**2)
     unseen = jnp.sign(noise[0]) * place + jnp.sqrt(variance) * noise[1]
     point_masses("loading", (inner.loadings / inner.psi).T, jnp.ones((p, k), bool), 0.0, unseen)
-    tiny = jnp.finfo(odds.dtype).tiny
     return sites | {
         "loading_scale": inner.loading_scale,
         "loading_spread": spread,
-        "primary_share": jnp.maximum(jax.nn.softmax(shares), tiny),
-        "loading_rate": jnp.clip(jax.nn.sigmoid(odds), tiny, 1 - jnp.finfo(odds.dtype).epsneg),
+        "factor_weight": jnp.maximum(jnp.exp(log_weights), jnp.finfo(log_weights.dtype).tiny),
+        "overlap_scale": overlap_scale,
     }

@@ -13,13 +13,12 @@ from pfr_numpyro.sweeps.regression_state import RegressionState
 class SparseState(NamedTuple):
     """An indicator is on where its coefficient is not zero. The other fields are the default prior's.
 
-    The rates of θ and Λ, and the slab values behind zeros, are integrated out between sweeps. The rest are
-    kept as logarithms, since most are tiny: ``primary_share`` up to a constant, ``loading_rate`` as odds.
+    The rates of θ and Λ, and the slab values behind zeros, are integrated out between sweeps.
     """
 
     regression: RegressionState
-    log_primary_share: Float[Array, " k+1"] | None = None
-    log_loading_odds: Float[Array, " k"] | None = None
+    log_factor_weight: Float[Array, " k+1"] | None = None
+    overlap_scale: Float[Array, ""] | None = None
     loading_spread: Float[Array, ""] | None = None
 
 

@@ -22,6 +22,14 @@ def slab_evidence(precision: Array, linear: Array, variance: Array) -> Array:
     return (variance * linear**2 / inflation - jnp.log(inflation)) / 2
 
 
+def two_sided_evidence(precision: Array, linear: Array, variance: Array, place: Array) -> Array:
+    """The same for an even mixture of N(±place, variance)."""
+    inflation = 1 + variance * precision
+    tilt = place * linear / inflation
+    shift = jnp.logaddexp(tilt, -tilt) - jnp.log(2) - place**2 * precision / inflation / 2
+    return slab_evidence(precision, linear, variance) + shift
+
+
 def draw_point_mass(
     log_odds: ArrayLike,
     precision: Float[Array, "*batch"],
@@ -35,15 +43,12 @@ def draw_point_mass(
 
     The slab is N(0, variance) or, with a ``place``, an even mixture of N(±place, variance).
     """
-    evidence = slab_evidence(precision, linear, variance)
     if place is None:
-        chance = jax.nn.sigmoid(log_odds + evidence)
+        chance = jax.nn.sigmoid(log_odds + slab_evidence(precision, linear, variance))
     else:
-        inflation = 1 + variance * precision
-        tilt = place * linear / inflation
-        evidence += jnp.logaddexp(tilt, -tilt) - jnp.log(2) - place**2 * precision / inflation / 2
-        chance = jax.nn.sigmoid(log_odds + evidence)
-        linear += jnp.where(uniform < chance * jax.nn.sigmoid(2 * tilt), place, -place) / variance
+        chance = jax.nn.sigmoid(log_odds + two_sided_evidence(precision, linear, variance, place))
+        upper = jax.nn.sigmoid(2 * place * linear / (1 + variance * precision))
+        linear += jnp.where(uniform < chance * upper, place, -place) / variance
     return jnp.where(uniform < chance, draw_normal(precision + 1 / variance, linear, noise), 0)
 
 

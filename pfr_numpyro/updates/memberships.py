@@ -1,0 +1,67 @@
+"""The weights and overlap of the default prior on memberships, and moves between single memberships."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import logit
+from jaxtyping import Float
+
+from pfr_numpyro.memberships import Counts, log_total_weights, regime_log_likelihoods
+from pfr_numpyro.priors.sparse import OVERLAP_SCALE
+from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, two_sided_evidence
+from pfr_numpyro.updates.scales import update_noise_scale
+from pfr_numpyro.updates.stream import Stream
+
+
+def update_weights(
+    stream: Stream,
+    counts: Counts,
+    log_weights: Float[Array, " k+1"],
+    overlap_scale: Float[Array, ""],
+    concentration: Float[Array, " k+1"],
+) -> tuple[Float[Array, " k+1"], Float[Array, ""], Float[Array, ""]]:
+    """The overlap's scale, whether it applies, then the weights. Returns those, and the log overlap in force.
+
+    The total weight is linear in each weight, so one gamma variable makes them all conditionally gamma.
+    """
+
+    def log_likelihood(overlap: Array) -> Array:
+        return jnp.logaddexp(*regime_log_likelihoods(counts, log_weights, jnp.log(overlap[0])))[None]
+
+    overlap_scale = update_noise_scale(
+        stream, overlap_scale, jnp.zeros(1), jax.vmap(log_likelihood), 4 * counts.extra + 4, OVERLAP_SCALE
+    )
+    log_overlap = 2 * jnp.log(overlap_scale)
+    regimes = regime_log_likelihoods(counts, log_weights, log_overlap)
+    overlapping = logit(stream.uniform()) < regimes[1] - regimes[0]
+    gammas = log_gammas(stream, jnp.append(concentration + counts.members, counts.predictors))
+    log_auxiliary = gammas[-1] - log_total_weights(log_weights, log_overlap)[overlapping.astype(int)]
+    log_overlap = jnp.where(overlapping, log_overlap, -jnp.inf)
+    k = len(log_weights) - 1
+
+    def redraw(h: Array, log_weights: Array) -> Array:
+        others = (jnp.arange(k) != h) & (h < k)
+        log_slope = jnp.where(others, jax.nn.softplus(log_overlap + log_weights[:k]), 0).sum()
+        return log_weights.at[h].set(gammas[h] - jax.nn.softplus(log_auxiliary + log_slope))
+
+    return lax.fori_loop(0, k + 1, redraw, log_weights), overlap_scale, log_overlap
+
+
+def reassign_single_loadings(
+    stream: Stream,
+    loadings: Float[Array, "k p"],
+    log_weights: Float[Array, " k+1"],
+    terms: tuple[Float[Array, "k p"], ...],
+) -> Float[Array, "k p"]:
+    """Each predictor with at most one loading draws which factor it is on, if any, and its value.
+
+    ``terms`` has a lone loading's precision and linear term, and its slab's variance and place. One
+    factor at a time, a predictor could change its group only by way of having none.
+    """
+    k, p = loadings.shape
+    evidence = jnp.pad(two_sided_evidence(*terms), ((0, 1), (0, 0)))
+    choice = (log_weights[:, None] + evidence - jnp.log(-jnp.log(stream.uniform(k + 1, p)))).argmax(0)
+    chosen = choice == jnp.arange(k)[:, None]
+    precision, linear, variance, place = (term[jnp.minimum(choice, k - 1), jnp.arange(p)] for term in terms)
+    value = draw_point_mass(jnp.inf, precision, linear, variance, stream.uniform(p), stream.normal(p), place)
+    return jnp.where((loadings != 0).sum(0) <= 1, jnp.where(chosen, value, 0), loadings)
