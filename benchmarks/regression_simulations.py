@@ -1,0 +1,53 @@
+"""Relative MSPE on the paper's two simulations, and where y depends on five observed predictors."""
+
+import argparse
+import warnings
+from functools import partial
+
+import pandas as pd
+
+from benchmarks.real_data import with_error
+from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, datasets
+
+DESIGNS = {
+    "case one": partial(datasets.make_factor_regression, 1),
+    "case two": partial(datasets.make_factor_regression, 2),
+    "five predictors": datasets.make_sparse_regression,
+}
+METHODS = {
+    "default": {},
+    "paper's prior, k = 3": {"prior": "paper", "n_factors": 3},
+    "horseshoe": {"n_factors": 0},
+}
+PUBLISHED = {
+    ("case one", "paper's prior, k = 3"): 1.31,
+    ("case two", "paper's prior, k = 3"): 1.59,
+    ("case one", "horseshoe"): 1.49,
+    ("case two", "horseshoe"): 1.84,
+}
+
+
+def relative_mspe(truth, settings):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model = PartialFactorRegressor(random_state=0, **settings).fit(truth.X, truth.y)
+    return truth.relative_mspe(model.coef_, model.intercept_)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--datasets", type=int, default=40, help="a quarter as many for five predictors")
+    count = parser.parse_args().datasets
+    for design, simulate in DESIGNS.items():
+        truths = [
+            simulate(random_state=seed)
+            for seed in range(count // 4 if design == "five predictors" else count)
+        ]
+        errors = pd.DataFrame(
+            {name: [relative_mspe(truth, METHODS[name]) for truth in truths] for name in METHODS}
+        )
+        for name in METHODS:
+            wins, published = (errors.idxmin(axis=1) == name).mean(), PUBLISHED.get((design, name), "none")
+            print(
+                f"{design}, {name}: {with_error(errors[name])}, best in {wins:.0%}; published {published}",
+                flush=True,
+            )

@@ -1,0 +1,72 @@
+"""What is computed from a regression's draws, against slow and obvious calculations."""
+
+import arviz as az
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import signal, stats
+
+from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.posterior.factor_model import FactorModel, typical_factor_model
+from pfr_numpyro.posterior.mixture import NormalMixture
+from pfr_numpyro.priors.spectrum import SPARE_FACTORS, choose_n_factors
+
+seeds = given(st.integers(0, 2**32 - 1))
+quick = settings(max_examples=15, derandomize=True, deadline=None)
+
+
+@pytest.mark.parametrize("memory", [0.0, 0.6, 0.95])
+def test_mixing_agrees_with_arviz(memory):
+    draws = signal.lfilter([1], [1, -memory], np.random.default_rng(0).standard_t(3, (4, 501, 4)), axis=1)
+    draws[0, :, 1] += 2
+    draws[..., 2] = np.maximum(draws[..., 2], 0)
+    draws[..., 3] = 1
+    r_hat, ess = mixing(draws)
+    for index in range(3):
+        assert r_hat[index] == pytest.approx(az.rhat(draws[..., index], method="z_scale"), rel=1e-4)
+        # ArviZ treats the last lags of the sum a little differently.
+        assert ess[index] == pytest.approx(az.ess(draws[..., index]), rel=0.03)
+    assert np.isnan([r_hat[3], ess[3]]).all()
+
+
+@quick
+@seeds
+def test_mixture_quantiles_invert_the_distribution_function(seed):
+    rng = np.random.default_rng(seed)
+    unit, level = 10 ** rng.uniform(-20, 20), rng.uniform(0.001, 0.999)
+    mixture = NormalMixture(unit * rng.standard_cauchy((3, 40)), unit * rng.lognormal(size=(3, 40)))
+    reached = stats.norm.cdf(mixture.quantile(level)[:, None], *mixture).mean(1)
+    np.testing.assert_allclose(reached, level, atol=1e-9)
+
+
+@quick
+@seeds
+def test_gaps_are_conditioned_as_in_the_dense_normal(seed):
+    rng = np.random.default_rng(seed)
+    k = rng.integers(3)
+    model = FactorModel(rng.normal(size=(6, k)), rng.uniform(0.2, 2, 6), rng.normal(size=6))
+    X, beta = np.where(rng.random((5, 6)) < 0.4, np.nan, rng.normal(size=(5, 6))), rng.normal(size=6)
+    covariance = model.loadings @ model.loadings.T + np.diag(model.psi**2)
+    for row, filled, variance, scores in zip(X, *model.project(X, beta), model.scores(X), strict=True):
+        seen = ~np.isnan(row)
+        gain = np.linalg.solve(covariance[seen][:, seen], covariance[seen]).T
+        np.testing.assert_allclose(filled, model.x_mean + gain @ (row - model.x_mean)[seen], atol=1e-9)
+        assert variance == pytest.approx(beta @ (covariance - gain @ covariance[seen]) @ beta, abs=1e-9)
+        weights = np.linalg.solve(covariance[seen][:, seen], model.loadings[seen])
+        np.testing.assert_allclose(scores, (row - model.x_mean)[seen] @ weights, atol=1e-9)
+
+
+def test_rotated_draws_average_to_the_same_covariance():
+    loadings = np.random.default_rng(0).normal(size=(8, 3))
+    draws = loadings @ stats.ortho_group.rvs(3, 10, random_state=0)
+    typical = typical_factor_model(draws, np.ones((10, 8)), np.zeros((10, 8))).loadings
+    np.testing.assert_allclose(typical @ typical.T, loadings @ loadings.T, atol=1e-9)
+
+
+@pytest.mark.parametrize("k", [0, 1, 6])
+@pytest.mark.parametrize(("n", "p"), [(40, 300), (300, 40)])
+def test_the_number_of_factors_is_found_under_unequal_noise(n, p, k):
+    rng = np.random.default_rng(k)
+    X = rng.normal(size=(n, k)) @ rng.normal(size=(k, p)) + rng.normal(size=(n, p)) * rng.uniform(0.2, 2, p)
+    assert choose_n_factors(X / X.std(0)) == k + SPARE_FACTORS
