@@ -41,7 +41,7 @@ def test_a_failed_save_keeps_the_old_file(fitted, tmp_path, monkeypatch):
     path.write_bytes(b"old")
 
     def fill_disk(self, target, **options):
-        target.write_bytes(b"half")
+        target.write(b"half")
         raise OSError("No space left on device")
 
     monkeypatch.setattr(xr.DataTree, "to_netcdf", fill_disk)

@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from pfr_numpyro.files import PathLike, atomic_path
+from pfr_numpyro.files import LateFailingFile, PathLike, atomic_path
 
 FORMAT_VERSION = 1
 FORMAT_KEY = "pfr_numpyro_format"
@@ -16,8 +16,8 @@ def write_tree(tree: xr.DataTree, attrs: dict[str, Any], path: PathLike) -> None
     """Write ``tree`` with ``attrs`` and the format's version on its root."""
     stamped = tree.copy()
     stamped.attrs |= {**attrs, FORMAT_KEY: FORMAT_VERSION, "pfr_numpyro_version": version("pfr_numpyro")}
-    with atomic_path(path) as scratch:
-        stamped.to_netcdf(scratch, engine="h5netcdf")
+    with atomic_path(path) as scratch, LateFailingFile(scratch) as file:
+        stamped.to_netcdf(file, engine="h5netcdf")
 
 
 def read_tree(path: PathLike) -> xr.DataTree:
