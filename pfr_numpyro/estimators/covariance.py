@@ -1,7 +1,6 @@
 """Covariance estimation by a factor model that finds its own size."""
 
 import math
-import warnings
 from numbers import Real
 from typing import Any, Self
 
@@ -13,21 +12,17 @@ from sklearn.base import TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
-from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, diagnostics_group
+from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, sample_posterior
 from pfr_numpyro.estimators.inputs import name_some, read_table
 from pfr_numpyro.inference.covariance import CovarianceJob, CovarianceRunner
 from pfr_numpyro.inference.map import find_mode
 from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.runner import Schedule, numerics
+from pfr_numpyro.inference.runner import numerics
 from pfr_numpyro.posterior.covariance import CovariancePosterior, RegressionDraws
 from pfr_numpyro.posterior.covariance_factors import AlignedFactors, count_each_draw
 from pfr_numpyro.posterior.diagnostics import summarize
 from pfr_numpyro.priors.covariance import CovariancePrior
-
-MAX_R_HAT = 1.05
-MIN_ESS = 100
 
 
 class FactorCovariance(TransformerMixin, BayesianEstimator):
@@ -50,6 +45,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         ``"gibbs"`` samples the posterior. ``"map"`` finds one mode quickly, and gives no intervals.
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
+        ``"auto"`` is 2, and then 10 if the chains of a small table have not converged.
     max_draws_gib
         Draws that would take more memory than this are thinned further, down to one for each chain.
     dtype
@@ -72,6 +68,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     """
 
     prior_type = CovariancePrior
+    _automatic = ("n_factors", "thinning")
 
     def __init__(
         self,
@@ -85,7 +82,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         num_warmup: int = 250,
         num_samples: int = 250,
         num_chains: int = 4,
-        thinning: int = 2,
+        thinning: int | str = "auto",
         max_draws_gib: float = 1.0,
         dtype: str = "float64",
         random_state: Any = None,
@@ -133,7 +130,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         n_factors = None if isinstance(self.n_factors, str) else int(self.n_factors)
         with numerics(self.dtype):
             if self.method == "map":
-                draws = find_mode(scaling.apply(table.values), prior, n_factors)
+                mode = find_mode(scaling.apply(table.values), prior, n_factors)
+                posterior = combine_draws(mode, table, scaling)
             else:
                 job = CovarianceJob(
                     prior=prior,
@@ -141,23 +139,19 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
                     n_shards=int(self.n_shards),
                     rho=self.rho if isinstance(self.rho, str) else float(self.rho),
                     num_chains=self.num_chains,
-                    schedule=Schedule(self.num_warmup, self.num_samples, self.thinning),
+                    num_warmup=self.num_warmup,
+                    num_samples=self.num_samples,
                     max_draw_bytes=self.max_draws_gib * 2**30,
                     dtype=self.dtype,
                     progress_bar=self.progress_bar,
                 )
-                draws = CovarianceRunner(scaling.apply(table.values), job, self._seed()).sample()
-        posterior = combine_draws(draws, table, scaling)
-        counts = np.full(posterior.draw_shape, draws.loadings.shape[-2])
+                runner = CovarianceRunner(scaling.apply(table.values), job, self._seed())
+                posterior = sample_posterior(runner, self.thinning, table, scaling)
+        counts = np.full(posterior.draw_shape, posterior.scaled_loadings.shape[1])
         if n_factors is None and self.method == "gibbs":
             counts = count_each_draw(posterior, len(table.values), prior.redundancy_threshold)
-        tree = posterior.tree
-        tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
-        tree["diagnostics"] = diagnostics_group(posterior)
-        self._adopt(tree, table.columns)
-        if self.method == "gibbs":
-            self._warn_if_unconverged()
-        return self
+        posterior.tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
+        return self._adopt(posterior.tree, table.columns)
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.posterior_ = CovariancePosterior(idata)
@@ -165,27 +159,6 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         self.n_factors_ = int(np.bincount(idata["posterior"]["n_factors"].values.ravel()).argmax())
         self._factors = AlignedFactors(self.posterior_, self.n_factors_)
         return super()._adopt(idata, columns)
-
-    def _warn_if_unconverged(self) -> None:
-        """Nine in ten of the entries that carry signal must pass."""
-        found = self.idata_["diagnostics"]
-        r_hat, ess = np.quantile(found["r_hat"].values, 0.9), np.quantile(found["ess"].values, 0.1)
-        if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
-            return
-        kept = self.posterior_.draw_shape[1]
-        remedy = (
-            f"Only {kept} draws a chain fit in max_draws_gib={self.max_draws_gib}: raise it for intervals."
-            if kept < self.num_samples
-            else f"Fit again with num_warmup={4 * max(self.num_warmup, 64)}, "
-            f"num_samples={max(self.num_samples, 250)} and thinning={4 * self.thinning}."
-        )
-        warnings.warn(
-            f"The chains have not converged: a tenth of the entries with signal have R-hat over "
-            f"{r_hat:.2f}, or ESS under {ess:.0f} (wanted: at most {MAX_R_HAT}, at least {MIN_ESS}). "
-            + remedy,
-            ConvergenceWarning,
-            stacklevel=3,
-        )
 
     @property
     def covariance_(self) -> Float[np.ndarray, "p p"]:

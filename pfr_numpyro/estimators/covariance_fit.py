@@ -1,22 +1,27 @@
 """From a user's table to the covariance posterior's tree."""
 
 import hashlib
+import warnings
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
+from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
-from pfr_numpyro.inference.covariance import ShardDraws
+from pfr_numpyro.inference.covariance import CovarianceRunner, ShardDraws
 from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
 from pfr_numpyro.posterior.covariance import CovariancePosterior
 from pfr_numpyro.posterior.covariance_factors import signal_entries
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.posterior.diagnostics import MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
 from pfr_numpyro.posterior.labels import coordinate
 
 # A variance is the square of a scale, and must itself be a normal floating-point number.
 SCALE_RANGE = (1e-150, 1e150)
+# What thinning="auto" starts with, and what it moves to for a table that is small enough.
+FIRST_THINNING, SECOND_THINNING = 2, 10
+SMALL_TABLE = 250_000
 
 
 def checked_scaling(table: Table, standardize: bool) -> Scaling:
@@ -37,7 +42,7 @@ def checked_scaling(table: Table, standardize: bool) -> Scaling:
 
 
 def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> CovariancePosterior:
-    """Label each shard's draws, add the constant columns, and combine."""
+    """Label each shard's draws, add the constant columns, combine, and diagnose."""
     labels, varying = coordinate(table.labels), np.flatnonzero(scaling.varies)
     complete = ~np.isnan(table.values).any(axis=0)
     run = hashlib.sha256(draws.noise_variance[:, -1].tobytes()).hexdigest()[:16]
@@ -65,10 +70,54 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
     if len(constant):
         zeros = (np.zeros((*array[:, :, 0].shape[:-1], len(constant)), array.dtype) for array in arrays)
         trees.append(tree(-1, constant, *zeros))
-    return combine_shards(trees)
+    posterior = combine_shards(trees)
+    posterior.tree["diagnostics"] = _diagnostics(posterior)
+    return posterior
 
 
-def diagnostics_group(posterior: CovariancePosterior) -> xr.Dataset:
+def sample_posterior(
+    runner: CovarianceRunner, thinning: int | str, table: Table, scaling: Scaling
+) -> CovariancePosterior:
+    """Sample, and warn of poor mixing. With ``"auto"``, a poor first run counts as more warm-up."""
+    job, automatic = runner.job, isinstance(thinning, str)
+    step = FIRST_THINNING if automatic else int(thinning)
+    runner.warm_up()
+    posterior = combine_draws(runner.sample(step), table, scaling)
+    # With few draws it is their number that falls short, and thinning cannot help.
+    worthwhile = table.values.size <= SMALL_TABLE and len(posterior.rho) >= 10 * MIN_ESS
+    if automatic and worthwhile and runner.agreed(_shortfall(posterior) is not None):
+        del posterior
+        step = SECOND_THINNING
+        posterior = combine_draws(runner.sample(step), table, scaling)
+    if shortfall := _shortfall(posterior):
+        kept = posterior.draw_shape[1]
+        remedy = (
+            f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
+            if kept < job.num_samples
+            else f"Fit again with num_warmup={4 * max(job.num_warmup, 64)}, "
+            f"num_samples={max(job.num_samples, 250)} and thinning={4 * step}."
+        )
+        warnings.warn(
+            f"The chains have not converged ({shortfall}). {remedy}", ConvergenceWarning, stacklevel=3
+        )
+    return posterior
+
+
+def _shortfall(posterior: CovariancePosterior) -> str | None:
+    """What is wrong, unless nine in ten of the entries that carry signal have mixed."""
+    if posterior.draw_shape[1] < MIN_DRAWS:
+        return "too few draws to tell"
+    found = posterior.tree["diagnostics"]
+    r_hat, ess = np.quantile(found["r_hat"].values, 0.9), np.quantile(found["ess"].values, 0.1)
+    if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
+        return None
+    return (
+        f"the worst tenth of the entries with signal has R-hat from {r_hat:.2f} and ESS up to {ess:.0f}; "
+        f"wanted: R-hat at most {MAX_R_HAT}, ESS at least {MIN_ESS}"
+    )
+
+
+def _diagnostics(posterior: CovariancePosterior) -> xr.Dataset:
     """R-hat and ESS of the entries that carry signal."""
     rows, cols = signal_entries(posterior)
     draws: Float[np.ndarray, "chain draw entry"] = posterior.entry_draws(rows, cols)

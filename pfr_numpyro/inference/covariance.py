@@ -14,7 +14,7 @@ from pfr_numpyro.inference.mesh import Layout, from_first_process, require_same_
 from pfr_numpyro.inference.runner import Run, Schedule, run_chains
 from pfr_numpyro.inference.spectral import Spectral, count_factors, spectral_fit, varimax
 from pfr_numpyro.priors.covariance import CovariancePrior, random_shards
-from pfr_numpyro.priors.spectrum import SPARE_FACTORS, most_factors
+from pfr_numpyro.priors.spectrum import SPARE_FACTORS
 from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
 from pfr_numpyro.sweeps.covariance_state import (
     CovarianceState,
@@ -25,7 +25,6 @@ from pfr_numpyro.sweeps.covariance_state import (
 )
 from pfr_numpyro.sweeps.shards import SHARED, SPLIT, Partition
 
-SMALLEST_BUFFER = 12
 BUFFER_GROWTH = 1.6
 ADAPTATION_PHASE = 50
 
@@ -49,15 +48,29 @@ class CovarianceJob:
     n_shards: int
     rho: float | str
     num_chains: int
-    schedule: Schedule
+    num_warmup: int
+    num_samples: int
     max_draw_bytes: float
     dtype: str
     progress_bar: bool | None
 
 
-def buffer_size(truncation: int, limit: int) -> int:
-    """Room for ``truncation`` factors, in coarse steps, so that refits reuse the compiled program."""
-    size = SMALLEST_BUFFER
+def most_automatic_factors(n: int, p: int) -> int:
+    """Beyond half the rows, factors would leave too little of the data to measure the noise by."""
+    return min((n - 1) // 2, p - 1)
+
+
+def noise_rate_floor(prior: CovariancePrior, spectral: Spectral) -> float:
+    """The least rate of the noise precisions. Columns that repeat would otherwise drive it towards zero."""
+    return max(prior.min_noise_rate, prior.relative_noise_rate * float(np.median(spectral.noise_variance)))
+
+
+def buffer_size(truncation: int, limit: int, p: int) -> int:
+    """Room for ``truncation`` factors, in coarse steps, so that refits reuse the compiled program.
+
+    With few variables, unused room costs less than another compilation.
+    """
+    size = 20 if p <= 2000 else 12
     while size < truncation:
         size = 4 * math.ceil(size * BUFFER_GROWTH / 4)
     return min(size, limit)
@@ -118,16 +131,16 @@ def scatter_sites(
 
 
 class CovarianceRunner:
-    """The chains of one fit. Call ``sample`` inside ``numerics``."""
+    """The chains of one fit. Use it inside ``numerics``: ``warm_up``, then ``sample`` as often as needed."""
 
     def __init__(self, X: Float[np.ndarray, "n p"], job: CovarianceJob, seed: np.random.SeedSequence) -> None:
         self.job, (self.n, self.p) = job, X.shape
         self.n_shards = min(job.n_shards, self.p)
-        self.limit = most_factors(self.n, self.p) if job.n_factors is None else job.n_factors
+        self.limit = most_automatic_factors(self.n, self.p) if job.n_factors is None else job.n_factors
         self.mesh = mesh = shard_mesh(self.n_shards)
         self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState(SHARED, SPLIT))
         require_same_input(X, repr(dataclasses.replace(job, progress_bar=None)), mesh)
-        self.seed = np.random.SeedSequence(self._agreed(seed.generate_state(4)))
+        self.seed = np.random.SeedSequence(self.agreed(seed.generate_state(4)))
         shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
         self.partition = Partition.from_labels(shard, 1 if mesh is None else mesh.size)
         self._require_room(job.n_factors or 0)
@@ -137,19 +150,24 @@ class CovarianceRunner:
         self.spectral = spectral_fit(X, self.limit)
         self.data = split_columns(X.astype(job.dtype, copy=False), self.partition, capacity > 0)
 
-    def sample(self) -> ShardDraws:
+    def warm_up(self) -> None:
+        """Settle the truncation, which is then fixed."""
         if self.job.n_factors is not None or not self.limit:
-            states = self._warm_up(self._start(self.limit, self.limit), self.job.schedule.num_warmup)
+            self.states = self._advance(self._start(self.limit, self.limit), self.job.num_warmup)
         elif self.sampler.adapt_truncation:
-            states = self._warm_up_by_published_rule()
+            self.states = self._warm_up_by_published_rule()
         else:
-            states = self._warm_up_with_spare_factors()
+            self.states = self._warm_up_with_spare_factors()
+
+    def sample(self, thinning: int) -> ShardDraws:
+        """Go on from where the chains stand."""
+        states = self.states
         truncation = max(int(state.shared.truncation) for state in states)
         draw_bytes = 4 * self.partition.columns.size * (len(states[0].shared.log_tau) + 2)
         room = max(1, int(self.job.max_draw_bytes / (draw_bytes * self.job.num_chains)))
-        schedule = dataclasses.replace(self.job.schedule, num_warmup=0, num_snapshots=room)
+        schedule = Schedule(0, self.job.num_samples, thinning, room)
         run = self._run(states, schedule)
-        kept = run.snapshots
+        self.states, kept = run.states, run.snapshots
         rho = run.draws["rho"][:, schedule.snapshot_draws]
         return ShardDraws(
             self.partition, kept["loadings"][..., :truncation, :], kept["mean"], kept["noise_variance"], rho
@@ -157,45 +175,48 @@ class CovarianceRunner:
 
     def _warm_up_with_spare_factors(self) -> list[CovarianceState]:
         """Warm up with a few factors to spare, and start again with more if the chains use them all."""
-        truncation = min(int(self._agreed(self.spectral.rank)) + SPARE_FACTORS, self.limit)
+        truncation = min(int(self.agreed(self.spectral.rank)) + SPARE_FACTORS, self.limit)
         while True:
-            start = self._start(truncation, buffer_size(truncation, self.limit))
-            states = self._warm_up(start, self.job.schedule.num_warmup)
-            used = self._agreed(np.median([self._count(state) for state in states]))
+            start = self._start(truncation, buffer_size(truncation, self.limit, self.p))
+            states = self._advance(start, self.job.num_warmup)
+            used = self.agreed(np.median([self._count(state) for state in states]))
             if used < truncation or truncation == self.limit:
                 return states
             truncation = min(truncation + max(SPARE_FACTORS, truncation // 2), self.limit)
 
     def _warm_up_by_published_rule(self) -> list[CovarianceState]:
         """Let the sweep add and drop factors, and enlarge the buffer whenever a chain nears its end."""
-        guess = max(int(3 * math.log(self.p)), int(self._agreed(self.spectral.rank)))
+        guess = max(int(3 * math.log(self.p)), int(self.agreed(self.spectral.rank)))
         truncation = min(guess, self.limit)
         states = self._start(truncation, truncation)
-        for first in range(0, self.job.schedule.num_warmup, ADAPTATION_PHASE):
+        for first in range(0, self.job.num_warmup, ADAPTATION_PHASE):
             truncation = max(int(state.shared.truncation) for state in states)
-            size = max(buffer_size(truncation + SPARE_FACTORS, self.limit), len(states[0].shared.log_tau))
+            size = max(
+                buffer_size(truncation + SPARE_FACTORS, self.limit, self.p), len(states[0].shared.log_tau)
+            )
             states = [enlarge(state, size) for state in states]
-            states = self._warm_up(states, min(ADAPTATION_PHASE, self.job.schedule.num_warmup - first))
+            states = self._advance(states, min(ADAPTATION_PHASE, self.job.num_warmup - first))
         return states
 
     def _count(self, state: CovarianceState) -> int:
         loadings, precision = state.local.coefficients[:, 1:], state.local.noise_precision
         whitened = loadings * np.sqrt(precision)[:, None]
-        if self.job.rho == 1:
-            return count_factors(self.partition.merge(whitened), self.n, self.p)
-        return max(count_factors(part, self.n, whitened.shape[-1]) for part in whitened)
+        blocks = [self.partition.merge(whitened)] if self.job.rho == 1 else whitened
+        wildest = self.spectral.row_variance.max()
+        return max(count_factors(block, self.n, block.shape[1], wildest) for block in blocks)
 
     def _start(self, truncation: int, size: int) -> list[CovarianceState]:
         """One state for each chain, with ``truncation`` factors in a buffer of ``size``."""
         self._require_room(size)
         job, rng = self.job, np.random.default_rng(self.seed.spawn(1)[0])
         centre = starting_sites(self.spectral, truncation, rng)
+        prior = dataclasses.replace(job.prior, min_noise_rate=noise_rate_floor(job.prior, self.spectral))
         states = []
         for _ in range(job.num_chains):
-            sites = scatter_sites(centre, job.prior, job.rho, self.n_shards, rng)
-            state = enlarge(state_from_sites(sites, self.partition, job.prior, job.rho), size)
+            sites = scatter_sites(centre, prior, job.rho, self.n_shards, rng)
+            state = enlarge(state_from_sites(sites, self.partition, prior, job.rho), size)
             states.append(jax.tree.map(lambda x: x.astype(job.dtype) if x.dtype.kind == "f" else x, state))
-        return self._agreed(states)
+        return self.agreed(states)
 
     def _require_room(self, size: int) -> None:
         """A running chain holds about fifteen arrays as large as its loadings, and three as large as X."""
@@ -203,10 +224,11 @@ class CovarianceRunner:
         remedy = "Lower n_factors or num_chains, or fit fewer columns."
         require_memory(8 * per_chain * min(self.job.num_chains, 2), f"Fitting {size} factors", remedy)
 
-    def _agreed(self, tree: Any) -> Any:
+    def agreed(self, tree: Any) -> Any:
+        """The same values in every process."""
         return from_first_process(tree, self.mesh)
 
-    def _warm_up(self, states: list[CovarianceState], sweeps: int) -> list[CovarianceState]:
+    def _advance(self, states: list[CovarianceState], sweeps: int) -> list[CovarianceState]:
         return self._run(states, Schedule(sweeps, 0)).states
 
     def _run(self, states: list[CovarianceState], schedule: Schedule) -> Run:

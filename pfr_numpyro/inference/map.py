@@ -11,7 +11,12 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from pfr_numpyro.errors import SamplingError
-from pfr_numpyro.inference.covariance import ShardDraws, starting_sites
+from pfr_numpyro.inference.covariance import (
+    ShardDraws,
+    most_automatic_factors,
+    noise_rate_floor,
+    starting_sites,
+)
 from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.priors.covariance import DELTA_RATE_SHAPE, CovariancePrior
@@ -48,7 +53,7 @@ def log_likelihood(point: Point, X: Float[Array, "n p"], observed: Float[Array, 
     return value / 2
 
 
-def log_prior(point: Point, prior: CovariancePrior) -> Float[Array, ""]:
+def log_prior(point: Point, prior: CovariancePrior, floor: Array) -> Float[Array, ""]:
     """The density of the logarithms of the scales, and of Λ under the measure that mixing factors preserves.
 
     Under Lebesgue measure the mode would shrink Λ by a factor that grows with p/n.
@@ -56,7 +61,7 @@ def log_prior(point: Point, prior: CovariancePrior) -> Float[Array, ""]:
     (k, p), total = point.loadings.shape, jnp.exp(point.log_noise_precision).sum()
     value = point.log_noise_precision.sum() - (point.mean**2).sum() / (2 * prior.mean_scale**2)
     if prior.noise_rate is None:
-        value -= (p + 1) * jnp.log1p(total) + prior.min_noise_rate * total
+        value -= (p + 1) * jnp.log1p(total) + floor * total
     else:
         value -= prior.noise_rate * total
     if not k:
@@ -73,7 +78,13 @@ def log_prior(point: Point, prior: CovariancePrior) -> Float[Array, ""]:
 
 @partial(jax.jit, static_argnums=0)
 def _climb(
-    prior: CovariancePrior, start: Point, units: Point, sharpest: Array, X: Array, observed: Array
+    prior: CovariancePrior,
+    start: Point,
+    units: Point,
+    sharpest: Array,
+    floor: Array,
+    X: Array,
+    observed: Array,
 ) -> Point:
     import optax
 
@@ -81,7 +92,7 @@ def _climb(
 
     def step(_: Array, carry: tuple[Point, optax.OptState]) -> tuple[Point, optax.OptState]:
         point, state = carry
-        gradient = jax.grad(lambda at: -log_likelihood(at, X, observed) - log_prior(at, prior))(point)
+        gradient = jax.grad(lambda at: -log_likelihood(at, X, observed) - log_prior(at, prior, floor))(point)
         updates, state = optimizer.update(gradient, state)
         point = jax.tree.map(lambda value, unit, update: value + unit * update, point, units, updates)
         return point._replace(log_sharpness=jnp.minimum(point.log_sharpness, sharpest)), state
@@ -95,7 +106,7 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     limit = most_factors(n, p)
     if n_factors is not None and n_factors > limit:
         raise ValueError(f'With method="map", {n} rows of {p} variables allow at most {limit} factors.')
-    spectral = spectral_fit(X, limit)
+    spectral = spectral_fit(X, most_automatic_factors(n, p) if n_factors is None else n_factors)
     k = spectral.rank if n_factors is None else n_factors
     observed = ~np.isnan(X) if np.isnan(X).any() else np.ones((1, p), bool)
     require_memory(8 * (3 * len(observed) + 12) * k * p, "Finding the mode", "Lower n_factors.")
@@ -108,7 +119,8 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     units = Point(error, error, np.sqrt(2 / n), np.float64(0.5))
     sharpest = np.log(squares.mean(axis=1) / (MIN_SCALE * np.median(error)) ** 2)
     arguments = jax.tree.map(
-        lambda x: np.asarray(x, jnp.result_type(float)), (start, units, sharpest, np.nan_to_num(X), observed)
+        lambda x: np.asarray(x, jnp.result_type(float)),
+        (start, units, sharpest, noise_rate_floor(prior, spectral), np.nan_to_num(X), observed),
     )
     mode = jax.device_get(_climb(prior, *arguments))
     if not all(np.isfinite(values).all() for values in mode):

@@ -7,56 +7,79 @@ from jaxtyping import Float
 
 from pfr_numpyro.priors.spectrum import principal_scores
 
-WHITENING_ROUNDS = 6
+MAX_ROUNDS = 8
+# A row's noise is judged as if it had this many more values, of average noise.
+ROW_PRIOR_COUNT = 30
 MIN_NOISE_SHARE = 1e-5
 VARIMAX_STEPS = 60
-DETECTION_MARGIN = 1.5
 
 
 class Spectral(NamedTuple):
-    """Loadings by falling strength. Only the first ``rank`` stand above the noise."""
+    """Factors by falling strength. Only the first ``rank`` stand above the noise.
+
+    ``row_variance`` is each row's noise variance relative to the average row's.
+    """
 
     loadings: Float[np.ndarray, "k p"]
     scores: Float[np.ndarray, "n k"]
     noise_variance: Float[np.ndarray, " p"]
+    row_variance: Float[np.ndarray, " n"]
     mean: Float[np.ndarray, " p"]
     rank: int
 
 
 def spectral_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
-    """Alternate between the noise variances and the eigenvectors of the data divided by the noise.
+    """Alternate between the noise of rows and columns, and the eigenvectors of the data divided by it.
 
-    The rank counts eigenvalues beyond the edge of the Marchenko–Pastur law. Gaps take the current fit.
-    X is roughly centred. Up to ``max_rank`` loadings come back.
+    The rank counts eigenvalues beyond the edge of the Marchenko–Pastur law. Without the rows' weights, each
+    unusually noisy row would count. Gaps take the current fit. X is roughly centred.
     """
     n, p = X.shape
     missing = np.isnan(X)
-    observed = n - missing.sum(axis=0)
-    filled = np.where(missing, 0, X)
+    observed, filled = n - missing.sum(axis=0), np.where(missing, 0, X)
     variance = np.einsum("np,np->p", filled, filled) / (observed - 1)
-    noise_variance, rank = variance, 0
-    for _ in range(WHITENING_ROUNDS):
-        mean = filled.mean(axis=0)
-        centered = filled - mean
+    noise_variance, ranks = variance, [0]
+    row_variance = np.einsum("np,np,p->n", filled, filled, 1 / variance) + ROW_PRIOR_COUNT
+    while len(ranks) <= MAX_ROUNDS and not (len(ranks) > 3 and ranks[-1] == ranks[-3]):
+        row_variance /= row_variance.mean()
         # A filled gap has no noise, so a column with gaps would otherwise look quieter than it is.
-        scores, singular = principal_scores(centered / np.sqrt(noise_variance * observed / n))
+        row_scale, column_scale = np.sqrt(row_variance)[:, None], np.sqrt(noise_variance * observed / n)
+        mean = (1 / row_variance) @ filled / (1 / row_variance).sum()
+        whitened = filled - mean
+        whitened /= row_scale
+        whitened /= column_scale
+        scores, singular = principal_scores(whitened)
         scores, power = scores[:, :max_rank], singular[:max_rank] ** 2
-        edge = (np.sqrt(n - 1 - rank) + np.sqrt(p - rank)) ** 2
-        rank = min(int((power > edge * (1 + 2 * min(n, p) ** (-2 / 3))).sum()), 4 * (n - 1) // 5, p - 1)
-        projections = scores.T @ centered
+        rank = min(
+            int((power > _noise_edge(n - 1 - ranks[-1], p - ranks[-1])).sum()), 4 * (n - 1) // 5, p - 1
+        )
+        ranks.append(rank)
+        projections = scores.T @ whitened * column_scale
         signal_share = np.maximum(1 - (n - 1) / np.maximum(power, n - 1), 0.01)
         loadings = projections * np.sqrt(signal_share / (n - 1))[:, None]
-        if not rank:
-            break
-        unexplained = np.einsum("np,np->p", centered, centered) - (n - 1) * (loadings[:rank] ** 2).sum(axis=0)
-        # A column with few values is fitted exactly, so it is judged by one more of typical noise.
-        share = unexplained / variance
-        typical = np.median(share / np.maximum(observed - 1 - rank, 1))
-        share = (share + typical) / (np.maximum(observed - 1 - rank, 0) + 1)
-        noise_variance = variance * np.clip(share, MIN_NOISE_SHARE, 1)
+
+        column_squares = np.einsum("np,np->p", whitened, whitened) * column_scale**2
+        share = (column_squares - (n - 1) * (loadings[:rank] ** 2).sum(axis=0)) / variance
+        # A column with few values is fitted exactly, so each is given one more value, of typical noise.
+        freedom = np.maximum(observed - 1 - rank, 0)
+        share = (share + np.median(share / np.maximum(freedom, 1))) / (freedom + 1)
+        noise_variance = variance * np.maximum(share, MIN_NOISE_SHARE)
+        leverage = scores[:, :rank] ** 2
+        row_squares = np.maximum(np.einsum("np,np->n", whitened, whitened) - leverage @ power[:rank], 0)
+        row_squares *= row_variance / np.maximum(1 - leverage.sum(axis=1), 0.05)
+        row_variance = row_squares + ROW_PRIOR_COUNT * max(row_squares.mean() / p, MIN_NOISE_SHARE)
+        scores = scores * row_scale
         if missing.any():
             np.copyto(filled, mean + scores[:, :rank] @ projections[:rank], where=missing)
-    return Spectral(loadings, scores * np.sqrt(n - 1), noise_variance, mean, rank)
+    return Spectral(
+        loadings, scores * np.sqrt(n - 1), noise_variance, row_variance / row_variance.mean(), mean, rank
+    )
+
+
+def _noise_edge(n: int, p: int) -> float:
+    """The largest squared singular value of n x p unit noise, plus four times its Tracy–Widom scale."""
+    root = np.sqrt(n) + np.sqrt(p)
+    return root * (root + 4 * (n**-0.5 + p**-0.5) ** (1 / 3))
 
 
 def varimax(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
@@ -74,14 +97,16 @@ def varimax(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
     return rotation
 
 
-def count_factors(whitened: Float[np.ndarray, "k width"], n: int, p: int) -> int:
+def count_factors(whitened: Float[np.ndarray, "k width"], n: int, p: int, wildest_row: float = 1.0) -> int:
     """How many factors stand above the noise, from loadings in units of each variable's noise.
 
     With n rows of p variables, a direction whose squared loadings sum to less than √(p/n) cannot be told
     from noise (Baik, Ben Arous and Péché 2005). Its largest loading is left out of the sum, since a factor
-    on one variable is only that variable's noise.
+    on one variable is only that variable's noise. A row with ``wildest_row`` times the usual noise variance
+    can pass for a factor too, which raises the bar.
     """
     _, directions = np.linalg.eigh(whitened @ whitened.T)
     squares = (directions.T @ whitened) ** 2
     strength = squares.sum(axis=-1) - squares.max(axis=-1)
-    return int((strength > DETECTION_MARGIN * np.sqrt(p / n)).sum())
+    margin = 1 + 4 * max(min(n, p), 20) ** (-1 / 3)
+    return int((strength > margin * np.sqrt(p / n) + (wildest_row - 1) * p / n).sum())

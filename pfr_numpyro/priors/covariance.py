@@ -30,8 +30,9 @@ class CovariancePrior:
     noise_rate
         The rate of the exponential prior on the noise precisions. None learns it, under a unit
         exponential that starts at ``min_noise_rate``.
-    min_noise_rate
-        Keeps the posterior proper when columns repeat.
+    min_noise_rate, relative_noise_rate
+        A floor keeps the posterior proper when columns repeat. ``FactorCovariance`` raises it to
+        ``relative_noise_rate`` times the median noise variance of a quick first fit.
     cauchy_probability, normal_probability
         The probabilities that a factor's loadings are Cauchy, as suits one that touches few variables, or
         normal, as suits one that touches all. Otherwise they are Student t with 3 degrees of freedom.
@@ -47,6 +48,7 @@ class CovariancePrior:
     delta_rate: float | None = None
     noise_rate: float | None = None
     min_noise_rate: float = 1e-6
+    relative_noise_rate: float = 0.1
     cauchy_probability: float = 1 / 3
     normal_probability: float = 1 / 3
     mean_scale: float = 1e3
@@ -59,8 +61,8 @@ class CovariancePrior:
                 continue
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise TypeError(f"{field.name} must be a number, not {value!r}.")
-            if field.name.endswith("probability"):
-                valid, wanted = 0 <= float(value) < 1, "at least 0 and under 1"
+            if field.name.endswith("probability") or field.name == "relative_noise_rate":
+                valid, wanted = 0 <= float(value) <= 1, "from 0 to 1"
             elif field.name.endswith("shape"):
                 valid, wanted = 1 <= float(value) < math.inf, "finite and at least 1"
             else:
@@ -68,14 +70,14 @@ class CovariancePrior:
             if not valid:
                 raise ValueError(f"{field.name} must be {wanted}, not {value!r}.")
             object.__setattr__(self, field.name, float(value))
-        if self.cauchy_probability + self.normal_probability >= 1:
-            raise ValueError("cauchy_probability and normal_probability must add up to less than 1.")
+        if self.cauchy_probability + self.normal_probability > 1:
+            raise ValueError("cauchy_probability and normal_probability must add up to at most 1.")
 
     @property
     def kind_probabilities(self) -> tuple[float, float, float]:
         """The probabilities of Cauchy, Student t and normal loadings."""
         cauchy, normal = self.cauchy_probability, self.normal_probability
-        return cauchy, 1 - cauchy - normal, normal
+        return cauchy, max(1 - cauchy - normal, 0.0), normal
 
     @classmethod
     def resolve(cls, prior: "str | Self") -> Self:

@@ -132,7 +132,7 @@ class CovarianceSampler:
             count, total = peers.total((columns.real.sum(), columns.real @ local.noise_precision))
             randomness = noise.normal["noise_rate"], noise.uniform["noise_rate"]
             rate = shrinkage.draw_noise_rate(
-                shared.noise_rate, count, total, self.prior.min_noise_rate, *randomness
+                shared.noise_rate, count, total, shared.min_noise_rate, *randomness
             )
             shared = shared._replace(noise_rate=rate)
         if has_factors:

@@ -30,6 +30,7 @@ class Shared(NamedTuple):
     log_tau: Float[Array, " k"]
     delta_rate: Float[Array, " k"]
     noise_rate: Float[Array, ""]
+    min_noise_rate: Float[Array, ""]
     rho: Float[Array, ""]
     truncation: Int[Array, ""]
 
@@ -88,6 +89,7 @@ def state_from_sites(
         xp.cumsum(xp.log(sites["delta"])),
         site_or_fixed("delta_rate", prior.delta_rate, (len(loadings),)),
         site_or_fixed("noise_rate", prior.noise_rate),
+        xp.asarray(prior.min_noise_rate, dtype=dtype),
         site_or_fixed("rho", rho),
         xp.asarray(len(loadings), dtype=xp.int32),
     )

@@ -87,7 +87,7 @@ def draw_noise_rate(
     current: Float[Array, ""],
     count: Float[Array, ""],
     total_precision: Float[Array, ""],
-    floor: float,
+    floor: Float[Array, ""],
     normal: Float[Array, ""],
     uniforms: Float[Array, " 2"],
 ) -> Float[Array, ""]:
