@@ -1,0 +1,182 @@
+"""The covariance sweep's parts against slow, obvious versions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from pfr_numpyro import CovariancePrior, datasets
+from pfr_numpyro.inference import map as mode
+from pfr_numpyro.inference.runner import numerics
+from pfr_numpyro.inference.spectral import spectral_fit
+from pfr_numpyro.priors.covariance import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
+from pfr_numpyro.sweeps.covariance_state import gap_capacity, split_columns
+from pfr_numpyro.sweeps.shards import Partition
+from pfr_numpyro.updates import coupling, group_moves, shrinkage
+from pfr_numpyro.updates.loadings import draw_normal, scan_factors
+from pfr_numpyro.updates.pool import draw_pool
+
+quick = settings(max_examples=25, deadline=None, derandomize=True)
+
+
+@pytest.fixture(autouse=True)
+def double_precision():
+    with numerics("float64"):
+        yield
+
+
+@pytest.mark.parametrize(("k", "count"), [(5, None), (37, None), (37, 20), (48, 35)])
+def test_the_scan_in_blocks_is_the_plain_scan(k, count):
+    rng = np.random.default_rng(0)
+    scores, X = rng.standard_normal((k, 60)), rng.standard_normal((60, 7))
+    start, noise, weights = rng.standard_normal((k, 7)), rng.standard_normal((k, 7)), rng.uniform(1, 2, 7)
+
+    def redraw(factor, current, precision, linear, visits):
+        return draw_normal(precision + 1, linear, jnp.asarray(noise)[factor]), visits + 1
+
+    arrays = map(jnp.asarray, (start, scores @ scores.T, scores @ X, weights))
+    found, visits = scan_factors(redraw, *arrays, 0, count)
+    wanted = start.copy()
+    for h in range(count or k):
+        wanted[h] = 0
+        precision = scores[h] @ scores[h] * weights + 1
+        wanted[h] = scores[h] @ (X - scores.T @ wanted) * weights / precision + noise[h] / np.sqrt(precision)
+    assert visits == (count or k)
+    assert_allclose(found, wanted, atol=1e-10)
+
+
+def test_the_pool_is_normal_uniform_and_independent():
+    normal, uniform = draw_pool(jax.random.key(0), {"a": (2, 20_001), "b": ()}, {"c": (20_001,)})
+    columns = np.array([*normal["a"], stats.norm.ppf(uniform["c"])])
+    assert normal["b"].shape == ()
+    assert min(stats.kstest(column, "norm").pvalue for column in columns) > 1e-3
+    for values in (columns, columns**2):
+        assert np.abs(np.corrcoef(values) - np.eye(3)).max() < 4 / np.sqrt(20_001)
+
+
+def test_kinds_are_weighed_by_their_densities():
+    values = np.random.default_rng(0).standard_t(2, (2, 6))
+    kinds = (stats.cauchy(0, CAUCHY_SPREAD**0.5), stats.t(3), stats.norm(0, NORMAL_SPREAD**0.5))
+    found = shrinkage.kind_log_likelihoods(np.pad(values, ((0, 0), (0, 1))) ** 2, np.append(np.ones(6), 0))
+    assert_allclose(found, [kind.logpdf(values).sum(1) for kind in kinds])
+
+
+@pytest.mark.parametrize("floor", [0.1, 2.0, 9.0])
+def test_the_noise_rate_is_a_truncated_gamma(floor):
+    rng, gamma = np.random.default_rng(0), stats.gamma(9, scale=1 / 4)
+    draws = shrinkage.draw_noise_rate(
+        np.nan, 8.0, 3.0, floor, rng.standard_normal(20_000), rng.random((2, 20_000))
+    )
+    drawn = np.asarray(draws)[~np.isnan(draws)]
+    assert len(drawn) > 0.3 * len(draws)
+    assert stats.kstest(gamma.sf(drawn) / gamma.sf(floor), "uniform").pvalue > 1e-3
+
+
+def test_the_likelihood_of_rho_is_the_dense_one():
+    rng = np.random.default_rng(0)
+    loadings, X = rng.standard_normal((3, 2, 4)), rng.standard_normal((3, 5, 4))
+
+    def factored(rho):
+        def one(information, linear):
+            return coupling.shared_conditional(
+                rho, information, linear, lambda sums: jax.lax.psum(sums, "shard")
+            )
+
+        return jax.vmap(one, axis_name="shard")(loadings @ loadings.mT, loadings @ X.mT).log_likelihood[0]
+
+    def dense(rho):
+        stacked, link = np.hstack(loadings), np.kron(rho + (1 - rho) * np.eye(3), np.ones((4, 4)))
+        return (
+            stats.multivariate_normal(cov=link * (stacked.T @ stacked) + np.eye(12))
+            .logpdf(np.hstack(X))
+            .sum()
+        )
+
+    assert_allclose(factored(0.8) - factored(0.1), dense(0.8) - dense(0.1))
+
+
+def test_group_moves_keep_the_product_and_leave_other_factors_alone():
+    rng = np.random.default_rng(0)
+    loadings, scores = jnp.asarray(rng.standard_normal((5, 9))), jnp.asarray(rng.standard_normal((5, 7)))
+    gram, precision = scores @ scores.T, jnp.asarray(rng.uniform(1, 2, (5, 9)))
+    sheared, score_map = group_moves.shear_factors(
+        loadings, precision, gram, jnp.array([0, 2]), jnp.asarray(rng.standard_normal((2, 5))), count=4
+    )
+    partners = group_moves.round_robin(1, 4, 4, 5)
+    loading_map, rotated = group_moves.rotate_factors(
+        jnp.asarray(rng.standard_normal(5)), gram, jnp.arange(5) != 1, partners, rng.random((4, 2, 5))
+    )
+    for moved, moved_scores, still in (
+        (sheared, score_map @ scores, [4]),
+        (loading_map @ loadings, rotated @ scores, [1, 4]),
+    ):
+        assert_allclose(moved_scores.T @ moved, scores.T @ loadings, atol=1e-12)
+        assert np.flatnonzero(np.isclose(moved, loadings).all(axis=1)).tolist() == still
+
+
+@quick
+@given(st.integers(1, 30), st.integers(1, 8), st.integers(1, 4))
+def test_partitions_hold_every_column_once(p, n_shards, multiple):
+    rng = np.random.default_rng(p)
+    partition = Partition.from_labels(random_shards(p, n_shards, rng), multiple)
+    X = np.where(rng.random((3, p)) < 0.3, np.nan, rng.standard_normal((3, p)))
+    columns = split_columns(X, partition, has_gaps=True)
+    assert len(partition.columns) % multiple == 0
+    assert_allclose(partition.merge(np.where(columns.gap < 0, columns.values, np.nan)), X)
+    assert columns.gap.max() < gap_capacity(np.isnan(X), partition) or not np.isnan(X).any()
+    assert_allclose(columns.squares.sum(), np.nansum(X**2))
+
+
+def test_the_optimised_likelihood_is_the_dense_one_with_gaps():
+    rng = np.random.default_rng(0)
+    point = mode.Point(
+        rng.standard_normal((2, 5)), rng.standard_normal(5), rng.standard_normal(5), np.zeros(2)
+    )
+    X, dense = (
+        rng.standard_normal((4, 5)),
+        point.loadings.T @ point.loadings + np.diag(np.exp(-point.log_noise_precision)),
+    )
+    for observed in (np.ones((1, 5), bool), ~np.eye(4, 5, dtype=bool)):
+        wanted = sum(
+            stats.multivariate_normal(point.mean[seen], dense[seen][:, seen]).logpdf(row[seen])
+            + seen.sum() * np.log(2 * np.pi) / 2
+            for row, seen in zip(X, np.broadcast_to(observed, X.shape), strict=True)
+        )
+        assert_allclose(mode.log_likelihood(point, X, observed.astype(float)), wanted)
+
+
+@pytest.mark.parametrize("k", [0, 1, 6])
+def test_the_spectral_rank_is_not_fooled_by_noisy_rows(k):
+    rng = np.random.default_rng(k)
+    X = datasets.make_dense_covariance(n_samples=80, n_features=300, n_factors=k, random_state=k).X
+    X *= np.sqrt(5 / rng.chisquare(5, (80, 1)))
+    assert spectral_fit((X - X.mean(0)) / X.std(0), 39).rank == k
+
+
+@pytest.mark.parametrize(
+    "bad", [{"first_shape": 0.5}, {"delta_rate": 0}, {"mean_scale": np.inf}, {"normal_probability": 0.9}]
+)
+def test_bad_priors_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        CovariancePrior(**bad)
+
+
+@pytest.mark.parametrize("make", [datasets.make_sparse_covariance, datasets.make_dense_covariance])
+def test_simulated_rows_have_the_stated_covariance(make):
+    simulation = make(n_samples=20_000, n_features=8, n_factors=2, random_state=0)
+    scale = np.sqrt(np.diag(simulation.covariance))
+    error = (np.cov(simulation.X.T) - simulation.covariance) / scale / scale[:, None]
+    assert np.abs(error).max() < 4 * np.sqrt(2 / 20_000)
+
+
+def test_returns_have_the_stated_variance_and_fat_tails():
+    simulation = datasets.make_returns(
+        n_samples=50_000, n_features=4, n_sectors=2, tail_dof=8, random_state=0
+    )
+    squares = simulation.X**2 / np.diag(simulation.covariance)
+    assert (np.abs(squares.mean(0) - 1) < 4 * squares.std(0) / np.sqrt(50_000)).all()
+    assert (stats.kurtosis(simulation.X) > 0.75).all()
