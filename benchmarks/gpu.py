@@ -5,6 +5,7 @@ python -m benchmarks.gpu --device cpu --small   # the same code without one
 """
 
 import argparse
+import itertools
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from pfr_numpyro import (
     FactorCovariance,
     PartialFactorClassifier,
     PartialFactorRegressor,
+    SamplingError,
     datasets,
 )
 from pfr_numpyro.inference.runner import Chunk, advance, chunk_arguments, first_state, numerics
@@ -83,15 +85,13 @@ def check_models(device, names):
             for name in names
             for kind in settings
         }
-    return pd.DataFrame(
-        {
-            dtype: {
-                name: largest_z(fits[name, dtype].result(), fits[name, "reference"].result())
-                for name in names
-            }
-            for dtype in ("float64", "float32")
-        }
-    )
+    z = pd.DataFrame(np.inf, names, ["float64", "float32"])
+    for name, dtype in itertools.product(z.index, z.columns):
+        try:
+            z.loc[name, dtype] = largest_z(fits[name, dtype].result(), fits[name, "reference"].result())
+        except SamplingError as error:
+            print(f"{name}, {dtype}: {error}")
+    return z
 
 
 def milliseconds_a_sweep(name, n, p, k, dtype, sweeps):

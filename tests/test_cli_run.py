@@ -279,6 +279,16 @@ def test_the_covariance_model_runs_and_scores_new_samples():
     assert [*table("out/evaluation.csv").index] == ["factor_covariance", "independent", "ledoit_wolf"]
 
 
+def test_a_mode_is_found_from_a_table_with_samples_in_columns():
+    TABLE.T.to_csv("data.csv", index_label="gene")
+    data = {"response": None, "drop": "y", "samples": "columns"}
+    configure(model="factor_covariance", data=data, estimator={"method": "map", "n_factors": 1})
+    pfr("run config.toml")
+    answers = table(io.StringIO(pfr("predict out/model.nc data.csv").stdout))
+    pd.testing.assert_frame_equal(answers, table("out/samples.csv"))
+    pd.testing.assert_index_equal(answers.index, TABLE.index)
+
+
 @contextmanager
 def two_hosts(*arguments):
     with socket.socket() as probe:

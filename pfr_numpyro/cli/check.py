@@ -27,8 +27,13 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
     if getattr(config, "distributed", None) and folder.job_file.exists():
         identity["software.devices"] = folder.job()["identity"]["software.devices"]
     status = folder.status(identity, plan.result_names(), overwrite)
+    if getattr(plan.estimator, "method", None) == "map":
+        # A search for the mode cannot be stopped at its start, so the sampler stands in for it.
+        plan.estimator._check_settings()
+        plan.estimator.set_params(method="gibbs")
     with logged_warnings():
-        jobs = [first_job(partial(plan.estimator.fit, samples.X, target.y)) for target in plan.targets]
+        for target in plan.targets:
+            job = first_job(partial(plan.estimator.fit, samples.X, target.y))
     lines = {
         "model": config.model,
         "samples": f"{len(samples.X)}: {name_some(samples.X.index, 3)}",
@@ -37,7 +42,7 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
         "covariates": name_some(samples.covariates),
         "fits": sum(1 + len(target.splits) for target in plan.targets),
         "device": device.device_kind,
-        **(_needs(plan, jobs[0]) if jobs[0] else {}),
+        **_needs(plan, job),
         "output": f"{config.output} ({status})",
     }
     report = [f"{name:<12}{value}" for name, value in lines.items() if value]

@@ -90,4 +90,4 @@ def gather(
         held_out.insert(1, "observed", y.iloc[held_out.index].to_numpy())
     names = list(dict.fromkeys(name for result in results for name in result["baselines"]))
     scores = model.scores(held_out, names).rename_axis("method")
-    return held_out.set_axis(X.index[held_out.index]).rename_axis(X.index.name or "sample"), scores
+    return held_out.set_axis(X.index[held_out.index]), scores

@@ -42,6 +42,12 @@ def identify(table: LabelledTable, layout: TableFormat, taken: set[str]) -> tupl
     return table, ids
 
 
+def output_index(ids: pd.Index, layout: TableFormat) -> pd.Index:
+    """The ids under a fit heading. With samples in columns, the corner cell speaks of the variables."""
+    unnamed = not ids.name or (layout.samples == "columns" and layout.id is None)
+    return ids.rename("sample") if unnamed else ids
+
+
 def _id_column(table: LabelledTable, layout: TableFormat, taken: set[str]) -> int | None:
     """Row names, or else distinct words that come first or are named as ids are, or distinct id numbers."""
     if table.first_is_id and table.labels[0] not in taken:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pfr_numpyro.cli.config import Prediction, TableFormat, clean_label
 from pfr_numpyro.cli.config_file import apply_overrides, validate
-from pfr_numpyro.cli.identifiers import identify, refuse_total
+from pfr_numpyro.cli.identifiers import identify, output_index, refuse_total
 from pfr_numpyro.cli.models import model_of
 from pfr_numpyro.cli.numbers import read_numbers
 from pfr_numpyro.cli.samples import indicators, log_gaps, read_covariates
@@ -37,7 +37,7 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
     labels = [] if fitted is None else [clean_label(str(label)) for label in fitted]
 
     table = read_file(table_file, layout, [*labels, layout.id or fitted_id or ""])
-    if layout.id is None and fitted_id in table.labels:
+    if layout.id is None and not table.first_is_id and fitted_id in table.labels:
         layout = layout.model_copy(update={"id": fitted_id})
     table, ids = identify(table, layout, {*labels, *noted["levels"]})
     if fitted is None:
@@ -46,9 +46,7 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
         X = _by_label(table, labels, noted["levels"], ids.name, layout).set_axis(fitted, axis=1)
     refuse_total(X.to_numpy(), table.places[-1])
     log_gaps(X)
-    return model_of(estimator, options.report).description(
-        estimator, X.set_axis(ids.rename(ids.name or "sample"))
-    )
+    return model_of(estimator, options.report).description(estimator, X.set_axis(output_index(ids, layout)))
 
 
 def _by_label(

@@ -166,10 +166,10 @@ def _stage(plan: Plan, work: Path, title: str, action: Callable[[], dict[str, An
 def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
     X, data = plan.samples.X, plan.config.data
     estimator = clone(plan.estimator).fit(X, y)
-    layout = data.model_dump(include={"samples", "missing"}) | {"id": X.index.name or None}
+    layout = data.model_dump(include={"samples", "missing"}) | {"id": plan.samples.id_label}
     estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout, "levels": plan.samples.levels})
     estimator.save(out / "model.nc")
-    described = plan.model.description(estimator, X).rename_axis(X.index.name or "sample")
+    described = plan.model.description(estimator, X)
     if y is not None:
         described.insert(0, "observed", y.to_numpy())
     tables = {**plan.model.tables(estimator), "samples.csv": described}

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pfr_numpyro.cli.config import Config, TableFormat
 from pfr_numpyro.cli.grids import frame_grid
-from pfr_numpyro.cli.identifiers import identify, refuse_total, suspect_ids
+from pfr_numpyro.cli.identifiers import identify, output_index, refuse_total, suspect_ids
 from pfr_numpyro.cli.numbers import is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
@@ -28,6 +28,7 @@ class Samples(NamedTuple):
     covariates: list[str]
     levels: dict[str, list[str]]
     groups: pd.Series | None
+    id_label: str | None
 
     def digest(self) -> str:
         """A hash of the values and labels, which saving the same table another way leaves unchanged."""
@@ -70,13 +71,14 @@ def read_samples(config: Config) -> Samples:
     covariates = read_covariates(table, data.covariates, levels, data)
     if clashes := [label for label in covariates if label in X]:
         raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
+    id_label, ids = ids.name, output_index(ids, data)
     read_response = _classes if config.model == "partial_factor_classifier" else _quantities
     responses = {name: read_response(table, positions[name], data).set_axis(ids) for name in data.responses}
     groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
     X = pd.concat([X, covariates], axis=1).set_axis(ids)
     log.info("Read %d samples of %d features.", *X.shape)
     log_gaps(X)
-    return Samples(X, responses, [*covariates], levels, groups)
+    return Samples(X, responses, [*covariates], levels, groups, id_label or None)
 
 
 def read_covariates(

@@ -93,7 +93,7 @@ def storing(opener: Callable[[Job], Store]) -> Iterator[None]:
         _opener.reset(token)
 
 
-def first_job(fit: Callable[[], object]) -> Job | None:
+def first_job(fit: Callable[[], object]) -> Job:
     """What ``fit`` would sample first. It is stopped there, so its input is checked and nothing is drawn."""
 
     class Reached(Exception):
@@ -107,4 +107,4 @@ def first_job(fit: Callable[[], object]) -> Job | None:
             fit()
     except Reached as reached:
         return reached.args[0]
-    return None
+    raise RuntimeError("The fit ended without running any chain.")
