@@ -1,4 +1,4 @@
-"""The arithmetic of the default prior on the set of factors that each predictor loads on.
+"""The arithmetic of the default prior on the factors that each predictor loads on, and that bear on y.
 
 Each factor has a weight, and so has the empty set, whose weight comes last. A set of d factors has the
 product of their weights, times overlap^(d − 1). Most probably the overlap is zero, and the
@@ -11,9 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import gammaln
 from jaxtyping import Bool, Float, Int
 
-from pfr_numpyro.priors.sparse import OVERLAP_PROBABILITY
+from pfr_numpyro.priors.sparse import FURTHER_EFFECT, LEAST_MEMBERS, OVERLAP_PROBABILITY
 
 
 class Counts(NamedTuple):
@@ -44,3 +45,34 @@ def regime_log_likelihoods(
     extra = jnp.stack([jnp.where(counts.extra == 0, 0, -jnp.inf), counts.extra * log_overlap])
     prior = jnp.log(jnp.array([1 - OVERLAP_PROBABILITY, OVERLAP_PROBABILITY]))
     return prior + extra - counts.predictors * log_total_weights(log_weights, log_overlap)
+
+
+def occupied(loadings: Float[Array, "*k p"]) -> Bool[Array, "*k"]:
+    """Which factors have enough members to bear on y."""
+    return (loadings != 0).sum(-1) >= LEAST_MEMBERS
+
+
+def any_overlap(loadings: Float[Array, "k p"]) -> Bool[Array, ""]:
+    return ((loadings != 0).sum(0) > 1).any()
+
+
+def effect_count_log_prior(
+    count: Int[Array, "*batch"], eligible: Array, overlapping: Array
+) -> Float[Array, "*batch"]:
+    """The log probability that ``count`` of the ``eligible`` factors bear on y.
+
+    Among overlapping factors all counts are equally likely. Among disjoint groups a few real effects would
+    then make the other groups probable too, so each effect past the first costs a constant.
+    """
+    total = 1 + (1 - FURTHER_EFFECT**eligible) / (1 - FURTHER_EFFECT)
+    disjoint = jnp.maximum(count - 1, 0) * jnp.log(FURTHER_EFFECT) - jnp.log(total)
+    return jnp.where(count <= eligible, jnp.where(overlapping, -jnp.log1p(eligible), disjoint), -jnp.inf)
+
+
+def effect_set_log_prior(
+    count: Int[Array, "*batch"], eligible: Array, overlapping: Array
+) -> Float[Array, "*batch"]:
+    """The log probability of one particular set of ``count``."""
+    rest = jnp.maximum(eligible - count, 0)
+    log_sets = gammaln(eligible + 1.0) - gammaln(count + 1.0) - gammaln(rest + 1.0)
+    return effect_count_log_prior(count, eligible, overlapping) - log_sets

@@ -38,12 +38,13 @@ class Problem:
     def prior(self):
         return replace(RegressionPrior.resolve(self.family, binary=self.binary), location_scale=1.5)
 
-    def simulate(self, key):
+    def sample_sites(self, key, model, **settings):
+        """The sites of ``model``, with a probit's latent response as "y", and what is observed of them."""
         model_key, latent_key = jax.random.split(key)
         n, p, rng = self.n, self.p, np.random.default_rng(0)
         covariates, offset = rng.normal(size=(n, 1)), rng.normal(size=n)
-        model = handlers.uncondition(handlers.seed(models.partial_factor, model_key))
-        settings = {"prior": self.prior, "noise_floor": self.floor, "binary": self.binary}
+        model = handlers.uncondition(handlers.seed(model, model_key))
+        settings |= {"prior": self.prior, "noise_floor": self.floor, "binary": self.binary}
         with handlers.trace() as trace:
             result = model(np.zeros((n, p)), None, self.k, offset, covariates=covariates, **settings)
         sites = {name: site["value"] for name, site in trace.items()}
@@ -59,10 +60,15 @@ class Problem:
             jnp.asarray(self.k),
             *((jnp.asarray(X_gaps), jnp.asarray(y_gaps)) if self.gaps else ()),
         )
+        if self.binary:
+            sites["y"] = signed_normal(open_uniform(latent_key, (n,)), result.mean, sites["sigma"], y)
+        return sites, data
+
+    def simulate(self, key):
+        sites, data = self.sample_sites(key, models.partial_factor)
         state = state_from_sites(sites, data, self.prior, self.binary)
         if self.binary:
-            latent = signed_normal(open_uniform(latent_key, (n,)), result.mean, sites["sigma"], y)
-            state = state._replace(latent_y=latent)
+            state = state._replace(latent_y=sites["y"])
         return self._pad(state), data
 
     def _pad(self, state):

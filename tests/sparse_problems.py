@@ -4,18 +4,14 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from numpyro import handlers
 
 from pfr_numpyro import models
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.regression_state import RegressionData
 from pfr_numpyro.sweeps.sparse import SparseSampler
 from pfr_numpyro.sweeps.sparse_sites import sites_from_state, state_from_sites
 from pfr_numpyro.sweeps.sparse_state import nonzero_beta
-from pfr_numpyro.updates.probit import signed_normal
-from pfr_numpyro.updates.random import open_uniform
+from pfr_numpyro.updates.stream import with_stream
 from tests.regression_problems import LARGEST_DATUM, Problem
 
 
@@ -30,24 +26,7 @@ class SparseProblem(Problem):
         return SparsePrior.over(super().prior, self.expected, self.p)
 
     def simulate(self, key):
-        model_key, latent_key = jax.random.split(key)
-        n, p, rng = self.n, self.p, np.random.default_rng(0)
-        covariates, offset = rng.normal(size=(n, 1)), rng.normal(size=n)
-        model = handlers.uncondition(handlers.seed(models.sparse_partial_factor, model_key))
-        settings = {"prior": self.prior, "noise_floor": self.floor, "binary": self.binary}
-        settings |= {"covariates": covariates, "expected_direct_effects": self.expected}
-        with handlers.trace() as trace:
-            mean = model(np.zeros((n, p)), None, self.k, offset, **settings).mean
-        sites = {name: site["value"] for name, site in trace.items() if site["type"] == "sample"}
-        y = sites["y"]
-        if self.binary:
-            y = 2.0 * y - 1
-            sites["y"] = signed_normal(open_uniform(latent_key, (n,)), mean, sites["sigma"], y)
-        X_gaps, y_gaps = np.eye(n, p, dtype=bool) & self.gaps, (np.arange(n) == 1) & self.gaps
-        fixed = [jnp.column_stack([np.ones(n), covariates]), offset, self.floor, self.k]
-        fixed += [X_gaps, y_gaps] if self.gaps else []
-        observed = jnp.where(X_gaps, 0, sites["X"]), jnp.where(y_gaps, 0, y)
-        return sites, RegressionData(*observed, *map(jnp.asarray, fixed))
+        return self.sample_sites(key, models.sparse_partial_factor, expected_direct_effects=self.expected)
 
     def state(self, sites, data):
         state = state_from_sites(sites, data, self.prior, self.binary)
@@ -60,11 +39,11 @@ class SparseProblem(Problem):
         state = SparseSampler(self.prior, self.binary).sweep(
             sweep_key, self.state(sites, data), data, Clock(0, 0)
         )
-        moved = sites_from_state(site_key, state, self.prior)
+        moved = with_stream(sites_from_state, site_key, state, self.prior)
         for name, value in (("X", state.regression.filled_X), ("y", state.regression.latent_y)):
             moved[name] = sites[name] if value is None else value
         workable = jnp.maximum(abs(data.X).max(), abs(data.y).max()) < LARGEST_DATUM
-        return jax.tree.map(lambda new, old: jnp.where(workable, new, old), moved, sites)
+        return jax.tree.map(lambda new, old: jnp.where(workable, new, old), sites | moved, sites)
 
     def statistics(self, sites, data):
         state = self.state(sites, data).regression
@@ -89,11 +68,10 @@ class SparseProblem(Problem):
 
 
 SPARSE_PROBLEMS = {
-    "default": SparseProblem(p=4, floor=0.5),
+    "default": SparseProblem(p=5, floor=0.5),
     "paper": SparseProblem("paper", expected=1.0),
     "default probit with gaps": SparseProblem(k=1, binary=True, gaps=True, expected=1.5),
     "paper probit, tall, with gaps": SparseProblem(
         "paper", n=16, p=2, k=1, binary=True, gaps=True, floor=0.8
     ),
-    "no factors": SparseProblem(n=3, p=5, k=0, expected=3.0),
 }

@@ -51,23 +51,23 @@ def plan_design(table: Table, covariates: Any, standardize: bool) -> Design:
     return design
 
 
-def covariate_positions(covariates: Any, labels: pd.Index) -> list[int]:
+def covariate_positions(covariates: Any, labels: pd.Index, noun: str = "covariate") -> list[int]:
     """Integers are positions, unless the columns' labels are themselves numbers."""
     if covariates is None:
         return []
     if not pd.api.types.is_list_like(covariates):
-        raise ValueError(f"covariates must be a list of column names or positions, such as [{covariates!r}].")
+        raise ValueError(f"{noun}s must be a list of column names or positions, such as [{covariates!r}].")
     by_position = not any(isinstance(label, int | float) for label in labels.tolist())
     positions: list[int] = []
     for name in covariates:
         if isinstance(name, bool | np.bool_):
-            raise ValueError("covariates must hold column names or positions, not a mask of booleans.")
+            raise ValueError(f"{noun}s must hold column names or positions, not a mask of booleans.")
         if by_position and isinstance(name, Integral) and 0 <= int(name) < len(labels):
             positions.append(int(name))
         elif matches := [index for index, label in enumerate(labels) if label == name]:
             positions += matches
         else:
-            raise ValueError(f"The covariate {name!r} is not a column of X.")
+            raise ValueError(f"The {noun} {name!r} is not a column of X.")
     return positions
 
 

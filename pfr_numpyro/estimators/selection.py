@@ -40,7 +40,7 @@ class SelectionMixin(BayesianEstimator):
         included = self._indicators(direct)
         if how not in ("any", "all"):
             raise ValueError(f'how must be "any" or "all", not {how!r}.')
-        positions = covariate_positions(features, self._labels)
+        positions = covariate_positions(features, self._labels, "feature")
         if not positions:
             raise ValueError("features must name at least one column.")
         design = self._design
@@ -56,10 +56,11 @@ class SelectionMixin(BayesianEstimator):
         Near-copies are selected together and count once. ``group`` names the one that leads them,
         ``group_inclusion`` is the probability of at least one, and ``fdr`` is for the list down to there.
         """
-        included, leaders = self._indicators(direct), self._selection["leader"].values
+        included = self._indicators(direct)
         if not (isinstance(fdr, Real) and 0 < fdr < 1):
             raise ValueError(f"fdr must lie strictly between 0 and 1, not {fdr!r}.")
-        own, shared = included.mean(axis=(0, 1)), group_inclusion(included, leaders)
+        own = included.mean(axis=(0, 1))
+        leaders, shared = group_inclusion(included, self._selection["leader"].values)
         groups, group_of = np.unique(leaders, return_inverse=True)
         chosen, running = bayesian_selection(shared[groups], fdr)
         rank = pd.Index(chosen).get_indexer(group_of)

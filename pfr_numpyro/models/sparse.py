@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.distributions import BetaPrimeScale
+from pfr_numpyro.models.factor_effects import FactorEffects
 from pfr_numpyro.models.memberships import Memberships
 from pfr_numpyro.models.response import Parameters, PartialFactor, observe_data, read_data, sample_shared
 from pfr_numpyro.models.shrinkage import sample_point_mass
@@ -54,8 +55,8 @@ def sparse_partial_factor(
             loadings = _triangular_loadings(block, tau)
         else:
             loadings = psi[:, None] * _grouped_loadings(block, resolved)
-            theta = _effects(block, "theta", scales["theta_scale"], resolved.theta_rate, "factor")
-            theta *= (loadings != 0).sum(0) >= sparse.LEAST_MEMBERS
+            bearing = block.sample("theta_included", FactorEffects(loadings), "factor")
+            theta = bearing * block.shrunk("theta_slab", scales["theta_scale"], "factor", included=bearing)
         loadings = block.record("loadings", loadings, "feature", "factor")
         theta = block.record("theta", theta, "factor")
     if resolved.is_paper:

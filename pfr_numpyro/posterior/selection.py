@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from pfr_numpyro.priors.spectrum import centered
 
 NEAR_COPY_CORRELATION = 0.9
+NEGLIGIBLE = 0.05
 MOST_LEADERS = 1024
 LEADERS_AT_ONCE = 64
 MATCHING_PASSES = 3
@@ -37,13 +38,21 @@ def near_copy_groups(X: Float[np.ndarray, "n p"], order: Int[np.ndarray, " m"]) 
 
 def group_inclusion(
     included: Bool[np.ndarray, "chain draw p"], leaders: Int[np.ndarray, " p"]
-) -> Float[np.ndarray, " p"]:
-    """For each column, the probability that it or another with the same leader is included."""
-    probability = included.mean(axis=(0, 1))
+) -> tuple[Int[np.ndarray, " p"], Float[np.ndarray, " p"]]:
+    """Each column's leader, and the probability that it or another with that leader is included.
+
+    A copy that the data tell apart from its leader leaves the group. It stays if it is probably included,
+    or if it stands in for the leader in more than its share of ``NEGLIGIBLE`` of the draws.
+    """
+    leaders, probability = leaders.copy(), included.mean(axis=(0, 1))
     for leader in np.flatnonzero(np.bincount(leaders) > 1):
-        members = leaders == leader
-        probability[members] = included[..., members].any(-1).mean()
-    return probability
+        members = np.flatnonzero(leaders == leader)
+        draws = included[..., members]
+        instead = (draws & ~included[..., leader, None]).mean(axis=(0, 1))
+        stays = (members == leader) | (probability[members] > 0.5) | (instead > NEGLIGIBLE / len(members))
+        leaders[members[~stays]] = members[~stays]
+        probability[members[stays]] = draws[..., stays].any(-1).mean()
+    return leaders, probability
 
 
 def bayesian_selection(

@@ -20,6 +20,7 @@ LEAST_EFFECT_SCALE = 0.2
 LOADING_SCALE = ScalePrior(2.0, low=0.3)
 LOADING_SPREAD = ScalePrior(1.0, low=0.2)
 OVERLAP_SCALE = ScalePrior(2.0)
+FURTHER_EFFECT = 1 / 3
 OVERLAP_PROBABILITY = 0.1
 TOTAL_CONCENTRATION = 2.0
 # One loading is no different from that predictor's own noise, so a factor needs two to have an effect.
@@ -85,7 +86,8 @@ class SparsePrior(RegressionPrior):
 
     @property
     def theta_rate(self) -> Rate:
-        return Rate.fixed(PAPER_THETA_RATE) if self.is_paper else Rate(1.0, 1.0, learned=True)
+        """The paper's. The default's prior is on the number of factors that bear on y."""
+        return Rate.fixed(PAPER_THETA_RATE)
 
     @staticmethod
     def weight_concentration(n_factors: int) -> list[float]:

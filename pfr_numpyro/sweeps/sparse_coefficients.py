@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
+from pfr_numpyro.memberships import any_overlap, effect_set_log_prior, occupied
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression_coefficients import gram, regression_columns, update_collapsed
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
-from pfr_numpyro.sweeps.sparse_state import occupied
 from pfr_numpyro.updates.inclusion import Regression, included_gram, move_columns
 from pfr_numpyro.updates.point_masses import inclusion_log_odds, scan_point_masses, update_slab_local_scales
 from pfr_numpyro.updates.regression_block import draw_coefficients
@@ -35,12 +35,17 @@ def update_sparse_coefficients(
     eligible = jnp.ones(k, bool) if prior.is_paper else occupied(state.loadings)
     local = jnp.concatenate([state.theta_local_scale, state.direct_local_scale])
 
+    theta_odds = jnp.diff(
+        effect_set_log_prior(jnp.arange(k + 2), eligible.sum(), any_overlap(state.loadings))
+    )
+
     def global_scales(state: RegressionState) -> Float[Array, " k+p"]:
         theta_scale = state.scales.get("theta_scale", state.loading_scale)
         return jnp.concatenate([jnp.full(k, theta_scale), jnp.full(p, state.scales["direct_scale"])])
 
     def log_odds(included: Bool[Array, " k+p"]) -> Float[Array, " k+p"]:
-        theta = inclusion_log_odds(prior.theta_rate, included[:k].sum(), eligible.sum())
+        count = included[:k].sum()
+        theta = inclusion_log_odds(prior.theta_rate, count, k) if prior.is_paper else theta_odds[count]
         direct = inclusion_log_odds(prior.direct_rate(p), included[k:].sum(), p)
         return jnp.concatenate([jnp.full(k, theta), jnp.full(p, direct)])
 

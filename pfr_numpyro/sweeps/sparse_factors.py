@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from pfr_numpyro.memberships import count_memberships
+from pfr_numpyro.memberships import count_memberships, effect_set_log_prior, occupied
 from pfr_numpyro.priors import sparse
 from pfr_numpyro.priors.regression import HALF_CAUCHY
 from pfr_numpyro.priors.sparse import SparsePrior, slab_moments
 from pfr_numpyro.sweeps.regression_factors import score_statistics, update_means_and_noise
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, effects, factor_target
-from pfr_numpyro.sweeps.sparse_state import SparseState, occupied
+from pfr_numpyro.sweeps.sparse_state import SparseState
 from pfr_numpyro.updates.loadings import scan_factors
 from pfr_numpyro.updates.memberships import reassign_single_loadings, update_weights
-from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, update_slab_local_scales
+from pfr_numpyro.updates.point_masses import draw_point_mass, update_slab_local_scales
 from pfr_numpyro.updates.scales import GRID_POINTS, update_noise_scale, update_scales
 from pfr_numpyro.updates.stream import Stream
 
@@ -34,7 +34,7 @@ def update_grouped_factors(
         stream, counts, log_weights, overlap_scale, concentration
     )
     place, variance = slab_moments(inner.loading_scale[:, None] ** 2, spread**2)
-    inner = update_grouped_loadings(stream, inner, data, prior, log_weights, log_overlap, place, variance)
+    inner = update_grouped_loadings(stream, inner, data, log_weights, log_overlap, place, variance)
 
     uniforms = stream.uniform(len(inner.theta) + 1, len(inner.psi))
     positive = uniforms[1:] < jax.nn.sigmoid(2 * place * inner.loadings / inner.psi / variance)
@@ -52,18 +52,10 @@ def update_grouped_factors(
     return SparseState(moved._replace(psi=psi, loading_scale=scale), log_weights, overlap_scale, spread)
 
 
-def draw_theta_indicators(stream: Stream, state: RegressionState, prior: SparsePrior) -> Bool[Array, " k"]:
-    """θ shows its indicator only where the factor is occupied. The others follow θ's rate, given those."""
-    shown, on, rate = occupied(state.loadings), state.theta != 0, prior.theta_rate
-    gammas = log_gammas(stream, jnp.stack([rate.included + on.sum(), rate.excluded + (shown & ~on).sum()]))
-    return jnp.where(shown, on, logit(stream.uniform(len(on))) < gammas[0] - gammas[1])
-
-
 def update_grouped_loadings(
     stream: Stream,
     state: RegressionState,
     data: RegressionData,
-    prior: SparsePrior,
     log_weights: Float[Array, " k+1"],
     log_overlap: Float[Array, ""],
     place: Float[Array, "k 1"],
@@ -71,27 +63,42 @@ def update_grouped_loadings(
 ) -> RegressionState:
     """Single loadings among all factors, then each factor's loadings in turn.
 
-    Where θ's indicator is on, filling or emptying the factor would change y's likelihood, so it is refused.
+    They are proposed from X alone. A Metropolis test allows for θ's prior, which depends on the
+    memberships, and never lets a factor that bears on y empty.
     """
     k, p = state.loadings.shape
     gram, cross = score_statistics(state, data)
     noise_precision, place, variance = state.psi**-2, place * state.psi, variance * state.psi**2
-    was_occupied, pinned = occupied(state.loadings), draw_theta_indicators(stream, state, prior)
+    bearing, heights = state.theta != 0, jnp.log(stream.uniform(k + 1))
+    log_priors = effect_set_log_prior(bearing.sum(), jnp.arange(k + 1), jnp.array([[False], [True]]))
+
+    def log_prior(in_use: Bool[Array, " k"], degree: Int[Array, " p"]) -> Array:
+        value = log_priors[(degree > 1).any().astype(int), in_use.sum()]
+        return jnp.where((in_use | ~bearing).all(), value, -jnp.inf)
+
+    def outline(loadings: Array) -> tuple[Array, Array]:
+        return occupied(loadings), (loadings != 0).sum(0)
 
     terms = (jnp.diag(gram)[:, None] * noise_precision, cross * noise_precision, variance, place)
     loadings = reassign_single_loadings(stream, state.loadings, log_weights, terms)
-    loadings = jnp.where((pinned & (occupied(loadings) != was_occupied)).any(), state.loadings, loadings)
+    loadings = jnp.where(
+        heights[k] < log_prior(*outline(loadings)) - log_prior(*outline(state.loadings)),
+        loadings,
+        state.loadings,
+    )
 
     uniform, noise = stream.uniform(k, p), stream.normal(k, p)
 
-    def redraw(h: Array, old: Array, precision: Array, linear: Array, degree: Array) -> tuple[Array, Array]:
+    def redraw(h: Array, old: Array, precision: Array, linear: Array, carry: tuple) -> tuple[Array, tuple]:
+        in_use, degree = carry
         others = degree - (old != 0)
         odds = log_weights[h] + jnp.where(others == 0, -log_weights[k], log_overlap)
         new = draw_point_mass(odds, precision, linear, variance[h], uniform[h], noise[h], place[h])
-        new = jnp.where(pinned[h] & (occupied(new) != was_occupied[h]), old, new)
-        return new, others + (new != 0)
+        proposed = in_use.at[h].set(occupied(new)), others + (new != 0)
+        accept = heights[h] < log_prior(*proposed) - log_prior(*carry)
+        return jax.tree.map(partial(jnp.where, accept), (new, proposed), (old, carry))
 
-    loadings, _ = scan_factors(redraw, loadings, gram, cross, noise_precision, (loadings != 0).sum(0))
+    loadings, _ = scan_factors(redraw, loadings, gram, cross, noise_precision, outline(loadings))
     return state._replace(loadings=loadings)
 
 

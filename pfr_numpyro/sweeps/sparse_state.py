@@ -6,25 +6,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from pfr_numpyro.priors.sparse import LEAST_MEMBERS, SparsePrior
+from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.regression_state import RegressionState
 
 
 class SparseState(NamedTuple):
     """An indicator is on where its coefficient is not zero. The other fields are the default prior's.
 
-    The rates of θ and Λ, and the slab values behind zeros, are integrated out between sweeps.
+    The rate of direct effects and the slab values behind zeros are integrated out between sweeps.
     """
 
     regression: RegressionState
     log_factor_weight: Float[Array, " k+1"] | None = None
     overlap_scale: Float[Array, ""] | None = None
     loading_spread: Float[Array, ""] | None = None
-
-
-def occupied(loadings: Float[Array, "*k p"]) -> Bool[Array, "*k"]:
-    """Which factors have enough members to have an effect, under the default prior."""
-    return (loadings != 0).sum(-1) >= LEAST_MEMBERS
 
 
 def nonzero_beta(state: RegressionState, prior: SparsePrior) -> Bool[Array, " p"]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
@@ -16,7 +15,7 @@ from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
 from pfr_numpyro.sweeps.sparse import SparseSampler
 from pfr_numpyro.sweeps.sparse_sites import sites_from_state, state_from_sites
-from pfr_numpyro.sweeps.sparse_state import SparseState, occupied
+from pfr_numpyro.sweeps.sparse_state import SparseState
 from pfr_numpyro.updates.stream import Stream, with_stream
 
 
@@ -42,26 +41,24 @@ class SparseAdapter(ResponseAdapter):
         for name, value in values.items():
             sites[f"{name}_included"] = value != 0
             sites[f"{name}_slab"] = np.where(value != 0, value, 0.1 * rng.standard_normal(value.shape))
-        return sites | {"direct_rate": np.array(1 / (self.p + 1)), "theta_rate": np.array(0.5)}
+        return sites | {"direct_rate": np.array(1 / (self.p + 1))}
 
     def sweep(self, key: PRNGKeyArray, block: Block, tuning: Array, clock: Clock) -> tuple[Values, Array]:
-        def update(stream: Stream) -> SparseState:
+        def update(stream: Stream) -> tuple[SparseState, Values]:
             state, data = self._read(stream, block)
             state = state._replace(regression=state.regression._replace(log_steps=tuning))
-            return SparseSampler(self.prior, self.binary).update(stream, state, data, clock)
+            state = SparseSampler(self.prior, self.binary).update(stream, state, data, clock)
+            return state, sites_from_state(stream, state, self.prior)
 
         if not self.swept:
             return {}, tuning
-        sweep_key, site_key = jax.random.split(key)
-        state = with_stream(update, sweep_key)
-        sites = sites_from_state(site_key, state, self.prior)
+        state, sites = with_stream(update, key)
         if (filled := state.regression.filled_X) is not None:
             sites["X_missing"] = filled[self.gaps(block)]
         return sites, state.regression.log_steps
 
     def columns(self, design: Array, state: RegressionState) -> Values:
-        counts = 1 if self.prior.is_paper else occupied(state.loadings)
-        return {"direct_slab": design, "theta_slab": state.scores.T * counts}
+        return {"direct_slab": design, "theta_slab": state.scores.T}
 
     def read_state(self, stream: Stream, block: Block) -> tuple[RegressionState, RegressionData]:
         state, data = self._read(stream, block)

@@ -1,0 +1,36 @@
+"""Small sparse fits beside the independent calculations, for the tests and the benchmark."""
+
+import numpy as np
+
+from pfr_numpyro import PartialFactorRegressor, RegressionPrior
+from pfr_numpyro.posterior.diagnostics import mixing
+from tests import sparse_oracles
+
+RUN = {"sparse": True, "num_chains": 2, "thinning": 2, "num_samples": 4000, "random_state": 0}
+
+
+def _means_and_errors(draws):
+    return draws.mean(axis=(0, 1)), draws.std(axis=(0, 1)) / np.sqrt(mixing(1.0 * draws).ess)
+
+
+def against_enumeration():
+    """The sampler's inclusion probabilities for correlated predictors, the exact ones, and the errors."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(12, 5)) + 1.5 * rng.normal(size=(12, 1))
+    y = X[:, 0] - 0.5 * X[:, 1] + rng.normal(size=12)
+    model = PartialFactorRegressor(0, **RUN).fit(X, y)
+    ours, errors = _means_and_errors(model.idata_["selection"]["direct_included"].values)
+    return ours, sparse_oracles.by_enumeration(X, y), errors
+
+
+def against_importance_sampling():
+    """The same with one factor, for β and then λ."""
+    rng = np.random.default_rng(1)
+    table = rng.normal(size=(7, 4)) + rng.normal(size=(7, 1)) * [2, 1.5, 0, 1.5]
+    prior = RegressionPrior(noise_floor=0.0)
+    selection = (
+        PartialFactorRegressor(1, prior=prior, **RUN).fit(table[:, :3], table[:, 3]).idata_["selection"]
+    )
+    ours, errors = _means_and_errors(np.dstack([selection["included"], selection["direct_included"]]))
+    theirs, their_errors = sparse_oracles.by_importance_sampling(table[:, :3], table[:, 3])
+    return ours, theirs, np.hypot(errors, their_errors)

@@ -1,0 +1,23 @@
+import jax.numpy as jnp
+import pytest
+
+from pfr_numpyro.sweeps import sparse_coefficients, sparse_factors
+from tests.sparse_problems import SPARSE_PROBLEMS
+
+
+@pytest.mark.parametrize("kind", SPARSE_PROBLEMS)
+def test_sweep_leaves_the_joint_distribution_unchanged(kind):
+    SPARSE_PROBLEMS[kind].drift().assert_exact(min_moved=0.1)
+
+
+def test_moves_that_ignore_how_many_are_included_are_caught(monkeypatch):
+    odds = sparse_coefficients.inclusion_log_odds
+    monkeypatch.setattr(sparse_coefficients, "inclusion_log_odds", lambda rate, _, size: odds(rate, 0, size))
+    assert "direct_included" in SPARSE_PROBLEMS["default"].drift(problems=20_000).drifting
+
+
+def test_loadings_that_ignore_the_prior_of_theta_are_caught(monkeypatch):
+    monkeypatch.setattr(
+        sparse_factors, "effect_set_log_prior", lambda _, sizes, __: jnp.zeros((2, len(sizes)))
+    )
+    assert SPARSE_PROBLEMS["default"].drift(problems=20_000).drifting
