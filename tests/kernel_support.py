@@ -1,11 +1,13 @@
 """Small data and helpers for the tests of the NumPyro models and their kernel."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 from numpyro.infer import MCMC
 
-from pfr_numpyro import GibbsWithinHMC
+from pfr_numpyro import GibbsWithinHMC, models
 
 
 def factor_data(n=20, p=12, seed=0):
@@ -21,6 +23,20 @@ def with_gaps(values, *places):
     for place in places:
         values[place] = np.nan
     return values
+
+
+_X, _y = factor_data(8, 4)
+_X = with_gaps(_X, (0, 1))
+MODELS = {
+    "partial_factor": partial(models.partial_factor, _X, _y, 2),
+    "partial_factor, paper, probit": partial(
+        models.partial_factor, _X, _y > 0, 2, prior="paper", binary=True
+    ),
+    "sparse_partial_factor": partial(models.sparse_partial_factor, _X, _y, 2),
+    "sparse_partial_factor, paper": partial(models.sparse_partial_factor, _X, _y, 2, prior="paper"),
+    "mgps": partial(models.mgps, _X, 2),
+    "divide_and_conquer": partial(models.divide_and_conquer, _X, 2, 2, "learn", prior="paper"),
+}
 
 
 def run(model, *args, seed=0, warmup=100, draws=100, init_params=None, **settings):

@@ -97,6 +97,15 @@ def test_a_program_compiled_for_one_table_serves_another(monkeypatch):
     assert np.corrcoef(predicted, -y)[0, 1] > 0.8
 
 
+def test_a_state_does_not_pass_for_one_of_data_with_other_gaps():
+    """No site of this model shows the gaps, so only the state's type can keep a stale program from use."""
+    kernel, tables = GibbsWithinHMC(partial(models.mgps, n_factors=1)), (X, with_gaps(X, (0, 1)))
+    states = [jax.eval_shape(partial(kernel.init, jax.random.key(0), 0, None, (table,))) for table in tables]
+    assert jax.tree.structure(states[0]) != jax.tree.structure(states[1])
+    with pytest.raises(ValueError, match="other shapes or gaps"):
+        jax.eval_shape(partial(kernel.sample, model_args=tables[1:]), states[0])
+
+
 PARALLEL = """
 import jax, numpyro
 numpyro.set_host_device_count(2)

@@ -14,7 +14,7 @@ from numpyro.distributions.transforms import AffineTransform
 from pfr_numpyro.models import rows
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.shrinkage import name_dimensions
-from pfr_numpyro.models.tables import is_traced, read_array, read_n_factors
+from pfr_numpyro.models.tables import is_traced, read_n_factors, read_table
 from pfr_numpyro.priors.covariance import (
     CAUCHY_SPREAD,
     DELTA_RATE_SHAPE,
@@ -74,9 +74,9 @@ def divide_and_conquer(
     prior = CovariancePrior.resolve(prior)
     block = Block("covariance", centered=not marginal)
     p, k = _read_data(block, X, n_factors, shape)
-    unsharded = _check_coupling(n_shards, rho)
+    unsharded = block.fact("unsharded", lambda: _check_coupling(n_shards, rho))
     shard = random_shards(p, n_shards, np.random.default_rng(partition_seed))
-    block.settings |= {"prior": prior, "shard": shard, "unsharded": unsharded}
+    block.settings |= {"prior": prior, "shard": shard}
 
     noise_rate = prior.noise_rate
     if noise_rate is None:
@@ -123,7 +123,7 @@ def mgps_loadings(
 def _read_data(block: Block, X: Any, n_factors: int | str, shape: tuple[int, int] | None) -> tuple[int, int]:
     """The numbers of columns and of factors."""
     if X is not None:
-        X = block.inputs["X"] = read_array("X", X, *(shape or (None, None)), gaps=True)
+        X = read_table(block, X, *(shape or (None, None)))
         shape = X.shape
     if shape is None or (X is None and n_factors == "auto"):
         raise ValueError("Without X, give shape=(n, p) and an integer n_factors.")

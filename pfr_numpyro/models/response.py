@@ -13,7 +13,7 @@ from pfr_numpyro.marginal import integrate_scores
 from pfr_numpyro.models import rows
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.distributions import BetaPrimeScale, StrawdermanBerger
-from pfr_numpyro.models.tables import count_gaps, is_gap, is_traced, read_array, read_noise_floor
+from pfr_numpyro.models.tables import count_gaps, is_gap, is_traced, read_array, read_noise_floor, read_table
 
 
 class PartialFactor(NamedTuple):
@@ -51,14 +51,14 @@ class Parameters(NamedTuple):
 
 def read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any, binary: bool) -> Any:
     """Check the data, keep it as the block's inputs, and name its axes. Returns X."""
-    X = read_array("X", X, None, None, gaps=True)
+    X = read_table(block, X, None, None)
     n, p = X.shape
     design = np.ones((n, 1))
     if covariates is not None:
         covariates = read_array("covariates", covariates, n, None)
         design = (jnp if is_traced(covariates) else np).column_stack([design, covariates])
     offset = read_array("offset", offset, *[n][: np.ndim(offset)])
-    block.inputs |= {"X": X, "design": design, "offset": offset}
+    block.inputs |= {"design": design, "offset": offset}
     if y is not None:
         y = block.inputs["y"] = read_array("y", y, n, gaps=True)
         if binary and not is_traced(y) and not np.isin(y[~np.isnan(y)], (0, 1)).all():

@@ -11,7 +11,6 @@ from jaxtyping import Float
 
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.tables import count_gaps, gap_positions, is_gap, is_traced
-from pfr_numpyro.updates.scores import solve_scores
 
 
 def sample_scores(block: Block, n_factors: int) -> Float[Array, "n k"]:
@@ -67,22 +66,19 @@ def draw_new_rows(
     """
     X = block.sample("X", _row_distribution(mean, loadings, noise_sd), "row", "feature", obs=X)
     (n, p), k = X.shape, loadings.shape[1]
-    noise = jax.random.normal(prediction_key(), (n, k + p))
-    gaps = is_gap(X)
-    weights = loadings.T / noise_sd**2
-    linear = weights @ jnp.where(gaps, 0, X - mean).T
+    # The posterior mean for data and a prior that are both perturbed by their own noise is a posterior draw.
+    scores, noise = jnp.split(jax.random.normal(prediction_key(), (n, k + p)), [k], axis=1)
+    gaps, weights = is_gap(X), loadings.T / noise_sd**2
+    linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ weights.T
     if not is_traced(gaps) and not gaps.any():
-        return X, solve_scores(jnp.eye(k) + weights @ loadings, linear, noise[:, :k].T).T
+        return X, jnp.linalg.solve(jnp.eye(k) + weights @ loadings, linear.T).T
 
-    def draw_row(row: tuple[Array, Array, Array]) -> Array:
-        unseen, linear, noise = row
-        precision = jnp.eye(k) + jnp.where(unseen, 0, weights) @ loadings
-        return solve_scores(precision, linear[:, None], noise[:, None])[:, 0]
+    def solve_row(row: tuple[Array, Array]) -> Array:
+        return jnp.linalg.solve(jnp.eye(k) + jnp.where(row[0], 0, weights) @ loadings, row[1])
 
-    scores = noise[:, :k]
     if k:
-        scores = jax.lax.map(draw_row, (gaps, linear.T, scores), batch_size=min(n, 32))
-    filled = jnp.where(gaps, mean + scores @ loadings.T + noise_sd * noise[:, k:], X)
+        scores = jax.lax.map(solve_row, (gaps, linear), batch_size=min(n, 32))
+    filled = jnp.where(gaps, mean + scores @ loadings.T + noise_sd * noise, X)
     return block.record("X_filled", filled, "row", "feature"), scores
 
 

@@ -37,6 +37,16 @@ def read_array(name: str, value: Any, *shape: int | None, gaps: bool = False) ->
     return array
 
 
+def read_table(block: Block, X: Any, *shape: int | None) -> Any:
+    """X, kept as the block's input."""
+    X = read_array("X", X, *shape, gaps=True)
+    if is_traced(X) and (count := block.facts.get("X_gaps")):
+        # A program compiled for one number of gaps cannot raise, so it gives NaN draws for any other.
+        X = jnp.where(jnp.isnan(X).sum() == count, X, jnp.inf)
+    block.inputs["X"] = X
+    return X
+
+
 def _floats(name: str, value: Any) -> np.ndarray:
     try:
         # A new view, since JAX remembers by identity the precision in which it last saw a NumPy array.

@@ -17,7 +17,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from pfr_numpyro.inference.kernel import general
-from pfr_numpyro.inference.kernel.plan import Plan, make_plan
+from pfr_numpyro.inference.kernel.plan import Layout, Plan, make_plan
 from pfr_numpyro.inference.kernel.start import find_start, require_finite
 from pfr_numpyro.inference.kernel.tracing import Program, Values
 from pfr_numpyro.inference.runner import numerics
@@ -42,6 +42,7 @@ class GibbsWithinHMCState(NamedTuple):
     information: Values
     tuning: list[Any]
     floors: list[Values]
+    layout: Layout
     rng_key: PRNGKeyArray
 
 
@@ -120,7 +121,7 @@ class GibbsWithinHMC(MCMCKernel):
         given = _checked_values(init_params or {}, plan, chains)
         start = partial(self._start, program, plan)
         state, finite = jax.jit(jax.vmap(start) if chains else start)(rng_key, given)
-        if is_traced(state.i):
+        if finite and is_traced(state.i):
             jax.debug.callback(require_finite, finite)
         else:
             require_finite(finite)
@@ -145,9 +146,11 @@ class GibbsWithinHMC(MCMCKernel):
 
         @jax.jit
         def deterministic(z: Values) -> Values:
-            _require_shapes(z, plan)
+            _require_fit(_shapes(z) == _shapes(plan.latent))
             with numerics(jnp.result_type(float).name):
-                return program.run(z).deterministic
+                trace = program.run(z)
+            _require_fit(set(trace.samples) - trace.fixed == set(z))
+            return trace.deterministic
 
         return lambda z: z | deterministic(z)
 
@@ -172,7 +175,7 @@ class GibbsWithinHMC(MCMCKernel):
         tuning = [sweep.adapter.untuned() for sweep in plan.sweeps]
         zero = jnp.zeros((), jnp.int32)
         state = GibbsWithinHMCState(
-            zero, z, jnp.zeros((), bool), zero, jnp.ones(()), *adaptation, tuning, floors, key
+            zero, z, jnp.zeros((), bool), zero, jnp.ones(()), *adaptation, tuning, floors, plan.layout, key
         )
         return state, finite
 
@@ -180,7 +183,7 @@ class GibbsWithinHMC(MCMCKernel):
         self, args: tuple, kwargs: Mapping[str, Any], state: GibbsWithinHMCState
     ) -> GibbsWithinHMCState:
         plan = self._planned()
-        _require_shapes(state.z, plan)
+        _require_fit(_shapes(state.z) == _shapes(plan.latent) and state.layout == plan.layout)
         facts = [facts | floors for facts, floors in zip(plan.facts, state.floors, strict=True)]
         program, z = Program(self.model, args, kwargs, facts), dict(state.z)
         clock = Clock(state.i, self._num_warmup)  # type: ignore[arg-type]
@@ -230,8 +233,12 @@ def _threefry(key: PRNGKeyArray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
 
 
-def _require_shapes(z: Values, plan: Plan) -> None:
-    if {name: z[name].shape for name in z} != {name: like.shape for name, like in plan.latent.items()}:
+def _shapes(arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}
+
+
+def _require_fit(fits: bool) -> None:
+    if not fits:
         raise ValueError("This state belongs to another model, or to data with other shapes or gaps.")
 
 

@@ -28,7 +28,7 @@ def find_start(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callab
     """Try again while some density is not finite, as NumPyro's own kernels do."""
 
     def attempt(number: Array | int) -> Start:
-        return _attempt(jax.random.fold_in(key, number), program, plan, strategy, given)
+        return _attempt(key, number, program, plan, strategy, given)
 
     if not (plan.nuts or plan.flips):
         return attempt(0)
@@ -51,7 +51,9 @@ def require_finite(finite: Mapping[str, Any]) -> None:
         )
 
 
-def _attempt(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callable, given: Values) -> Start:
+def _attempt(
+    key: PRNGKeyArray, number: Array | int, program: Program, plan: Plan, strategy: Callable, given: Values
+) -> Start:
     sweeps = {sweep.block: sweep for sweep in plan.sweeps}
     starts: dict[int, Values] = {}
 
@@ -61,17 +63,17 @@ def _attempt(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callable
         if site is None or index not in sweeps or site.role in ("X", "y") or "X" not in site.block.inputs:
             return strategy(msg)
         if index not in starts:
-            starts[index] = _start_on_host(msg["kwargs"]["rng_key"], site.block, sweeps[index], plan)
+            seed = jnp.append(jax.random.key_data(key), jnp.array([number, index], jnp.uint32))
+            starts[index] = _start_on_host(seed, site.block, sweeps[index], plan)
         return starts[index][site.role]
 
-    trace = program.run(given, key, choose=choose)
+    trace = program.run(given, jax.random.fold_in(key, number), choose=choose)
+    z = {name: jnp.asarray(trace.samples[name]["value"], like.dtype) for name, like in plan.latent.items()}
+    # The densities take a while to compile, so they are left out where they have nothing to find.
+    terms = [] if plan.checked and not given else [name for name in trace.samples if name not in plan.forward]
     return Start(
-        {name: jnp.asarray(trace.samples[name]["value"], like.dtype) for name, like in plan.latent.items()},
-        {
-            name: jnp.isfinite(trace.log_probability(name))
-            for name in trace.samples
-            if name not in plan.forward
-        },
+        z,
+        {name: jnp.isfinite(trace.log_probability(name)) for name in terms},
         [
             {name: jnp.asarray(fact, float) for name, fact in block.facts.items() if name == "noise_floor"}
             for block in trace.blocks
@@ -79,7 +81,7 @@ def _attempt(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callable
     )
 
 
-def _start_on_host(key: PRNGKeyArray, block: Block, sweep: Sweep, plan: Plan) -> Values:
+def _start_on_host(seed: Array, block: Block, sweep: Sweep, plan: Plan) -> Values:
     """Callbacks run outside any ``jax.enable_x64`` block, so only single precision can cross."""
     likes = {
         role: plan.latent[name]
@@ -95,7 +97,7 @@ def _start_on_host(key: PRNGKeyArray, block: Block, sweep: Sweep, plan: Plan) ->
     values = jax.pure_callback(
         start,
         {role: jax.ShapeDtypeStruct(like.shape, jnp.float32) for role, like in likes.items()},
-        jax.random.key_data(key),
+        seed,
         {name: jnp.asarray(value, jnp.float32) for name, value in block.inputs.items()},
         vmap_method="sequential",
     )
