@@ -15,7 +15,7 @@ from tests.regression_support import N, P, problem, short_fit
 
 X, y, X_new, y_new = problem()
 LABELS = {
-    "integers": list(range(P, 0, -1)),
+    "integers": pd.Index(range(P, 0, -1), name="wavenumber"),
     "floats": list(np.linspace(900.5, 1700, P)),
     "tuples": pd.MultiIndex.from_product([["a", "b"], range(P // 2)]),
     "dates": pd.date_range("2020-03-20", periods=P, tz="Europe/Paris"),
@@ -31,6 +31,7 @@ def test_columns_are_matched_by_label_also_after_loading(labels, tmp_path):
     for estimator in (model, load(tmp_path / "model.nc")):
         np.testing.assert_allclose(estimator.predict(table.iloc[:, ::-1]), model.predict(table.to_numpy()))
         assert list(estimator.summary().index) == list(table.columns)
+        assert estimator.summary().index.names == table.columns.names
         with pytest.raises(ValueError, match="missing"):
             estimator.predict(table.iloc[:, 1:])
         with pytest.raises(ValueError, match="not seen in fit"):

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from pfr_numpyro.estimators.display import summary_html
 from pfr_numpyro.estimators.inputs import Table, read_table
-from pfr_numpyro.posterior.labels import decode_labels, encode_labels
+from pfr_numpyro.posterior.labels import decode_labels, encode_labels, from_plain
 from pfr_numpyro.posterior.storage import PathLike, write_tree
 
 
@@ -53,7 +55,14 @@ class BayesianEstimator(BaseEstimator):
         attrs = {"estimator": type(self).__name__, "parameters": json.dumps(self._plain_parameters())}
         if self._columns is not None:
             attrs["columns"] = encode_labels(self._columns)
+            attrs["column_levels"] = encode_labels(self._columns.names)
         write_tree(self.idata_, attrs, path)
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+        """In a notebook, a fitted estimator shows its summary in place of scikit-learn's diagram."""
+        if hasattr(self, "idata_") and get_config()["display"] == "diagram":
+            return {"text/plain": repr(self), "text/html": summary_html(self)}
+        return super()._repr_mimebundle_(**kwargs)
 
     @classmethod
     def _from_saved(cls, tree: xr.DataTree) -> Self:
@@ -62,7 +71,11 @@ class BayesianEstimator(BaseEstimator):
             parameters["prior"] = cls.prior_type(**parameters["prior"])
         if parameters.get("covariates") is not None:
             parameters["covariates"] = decode_labels(parameters["covariates"]).tolist()
-        columns = decode_labels(tree.attrs.pop("columns")) if "columns" in tree.attrs else None
+        columns = None
+        if "columns" in tree.attrs:
+            columns = decode_labels(tree.attrs.pop("columns"))
+            names = [from_plain(name) for name in json.loads(tree.attrs.pop("column_levels"))]
+            columns = columns.set_names(names) if len(names) == columns.nlevels else columns
         return cls(**parameters)._adopt(tree, columns)
 
     def _plain_parameters(self) -> dict[str, Any]:

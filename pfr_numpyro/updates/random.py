@@ -9,7 +9,11 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
     """Derive a Philox key from any key. Philox compiles in about a third of Threefry's time."""
-    return jax.random.wrap_key_data(jax.random.key_data(key)[-2:], impl="philox4x32")
+    # Before 0.12, JAX cannot partition Philox over several devices.
+    partitions = jax.__version_info__ >= (0, 12) or jax.device_count() == 1
+    return jax.random.wrap_key_data(
+        jax.random.key_data(key)[-2:], impl="philox4x32" if partitions else "threefry2x32"
+    )
 
 
 def open_uniform(key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Float[Array, "..."]:
