@@ -1,5 +1,6 @@
 from . import datasets as datasets
 from . import models as models
+from . import plots as plots
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import SamplingError as SamplingError
 from .estimators.classifier import PartialFactorClassifier as PartialFactorClassifier

@@ -3,6 +3,7 @@
 ArviZ computes the same numbers one quantity at a time, which would outlast the sampling.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -26,26 +27,33 @@ class Mixing(NamedTuple):
 
 
 def mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Mixing:
-    """Diagnose every quantity, in blocks that stay in the cache."""
+    """Diagnose every quantity."""
     if draws.shape[1] < MIN_DRAWS or draws.shape[2] == 0:
         return Mixing(*np.full((2, draws.shape[2]), np.nan))
-    blocks = (draws[:, :, start : start + BLOCK] for start in range(0, draws.shape[2], BLOCK))
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        return Mixing(*np.concatenate(list(pool.map(_block_mixing, blocks)), axis=1))
+    return Mixing(*_in_blocks(_block_mixing, draws))
+
+
+def describe(draws: Float[np.ndarray, "chain draw quantity"], prob: float) -> Float[np.ndarray, "4 quantity"]:
+    """Each quantity's mean, standard deviation, and the two ends of its equal-tailed interval."""
+    count = draws.shape[0] * draws.shape[1]
+    place = np.array(interval_tails(prob)) * (count - 1)
+    below, above = np.floor(place).astype(int), np.ceil(place).astype(int)
+
+    def block_statistics(block: np.ndarray) -> np.ndarray:
+        # Sorting is several times faster than the partitions of np.quantile, whose values these are.
+        ordered = np.sort(_by_quantity(block)).astype(float, copy=False)
+        ends = ordered[:, below] + (place - below) * (ordered[:, above] - ordered[:, below])
+        return np.array([ordered.mean(1), ordered.std(1), *ends.T])
+
+    return _in_blocks(block_statistics, draws) if draws.shape[2] else np.empty((4, 0))
 
 
 def summarize(
     draws: Float[np.ndarray, "chain draw quantity"], index: pd.Index, prob: float = 0.9
 ) -> pd.DataFrame:
     """Mean, standard deviation, equal-tailed interval and diagnostics, a row for each quantity."""
-    tails = interval_tails(prob)
-    columns = np.empty((4, len(index)))
-    for start in range(0, len(index), BLOCK):
-        block = draws[:, :, start : start + BLOCK]
-        block = np.sort(block.reshape(-1, block.shape[2]).T.copy())
-        columns[:, start : start + BLOCK] = block.mean(1), block.std(1), *np.quantile(block, tails, axis=1)
+    table = dict(zip(("mean", "sd", "lower", "upper"), describe(draws, prob), strict=True))
     r_hat, ess = mixing(draws)
-    table = dict(zip(("mean", "sd", "lower", "upper"), columns, strict=True))
     return pd.DataFrame({**table, "ess": ess, "r_hat": r_hat}, index=index)
 
 
@@ -54,6 +62,18 @@ def interval_tails(prob: float) -> tuple[float, float]:
     if not 0 < prob < 1:
         raise ValueError(f"prob must lie strictly between 0 and 1, not {prob!r}.")
     return (1 - prob) / 2, (1 + prob) / 2
+
+
+def _in_blocks(statistics: Callable[[np.ndarray], np.ndarray], draws: np.ndarray) -> np.ndarray:
+    """Work on blocks of quantities that stay in the cache, on all cores."""
+    blocks = (draws[:, :, start : start + BLOCK] for start in range(0, draws.shape[2], BLOCK))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return np.concatenate(list(pool.map(statistics, blocks)), axis=1)
+
+
+def _by_quantity(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.ndarray, "quantity all"]:
+    """Gathering the block first keeps the transposition inside the cache."""
+    return np.ascontiguousarray(np.ascontiguousarray(draws).reshape(-1, draws.shape[2]).T)
 
 
 def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.ndarray, "2 quantity"]:

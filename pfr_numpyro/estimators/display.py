@@ -1,0 +1,99 @@
+"""The short summary that a fitted estimator shows in a notebook."""
+
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from pfr_numpyro.posterior.diagnostics import MAX_R_HAT, MIN_ESS, summarize
+
+ROWS = 5
+PROB = 0.9
+
+
+def strongest_predictors(model: Any, count: int) -> Int[np.ndarray, " count"]:
+    """The positions of a regression's largest coefficients, each times its column's scale in the fit."""
+    size = np.abs(model.coef_ * model.idata_["constant_data"]["scale"].values)
+    return np.argsort(-size, kind="stable")[:count]
+
+
+def summary_html(model: Any) -> str:
+    """A few facts and a table of five rows, whatever the number of columns. All text is escaped."""
+    facts, caption, table = _covariance(model) if hasattr(model, "posterior_") else _regression(model)
+    lines = "".join(f"<li>{escape(fact)}</li>" for fact in facts)
+    numbers = table.to_html(
+        float_format="{:.3g}".format,
+        formatters={"ess": "{:.0f}".format, "r_hat": "{:.2f}".format},
+        index_names=False,
+        border=0,
+    )
+    # The classes keep Jupyter from typesetting labels that hold dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><strong>{escape(type(model).__name__)}</strong>'
+        f"<ul>{lines}</ul><p>{escape(caption)}</p>{numbers}</div>"
+    )
+
+
+def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
+    posterior, found = model.idata_["posterior"], model.diagnostics()
+    rows = model.idata_["observed_data"].sizes["sample"]
+    facts = [f"{rows:,} responses, {_size(model)}", _run(model, found["r_hat"].max(), found["ess"].min())]
+    if "residual_sd" in posterior:
+        facts.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
+    else:
+        first, second = model.classes_
+        facts.append(f"A positive coefficient favours {second} over {first}")
+    top = strongest_predictors(model, ROWS)
+    table = summarize(posterior["beta"].values[..., top], model._labels[top], PROB)
+    if hasattr(model, "inclusion_probability_"):
+        predictor = model.idata_["constant_data"]["is_predictor"].values
+        included, direct = (
+            int((probability[predictor] > 0.5).sum())
+            for probability in (model.inclusion_probability_, model.direct_inclusion_probability_)
+        )
+        facts.append(f"Predictors more likely in than out: {included:,}; with a direct effect: {direct:,}")
+        table["inclusion"] = model.inclusion_probability_[top]
+    return facts, f"The strongest coefficients, with {PROB:.0%} intervals:", table
+
+
+def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
+    posterior, found = model.posterior_, model.idata_["diagnostics"].to_dataset().to_dataframe()
+    shards = posterior.shard.max() + 1
+    facts = [_size(model) + (f"; {shards} shards, ρ = {posterior.rho.mean():.2g}" if shards > 1 else "")]
+    sampled = len(posterior.rho) > 1
+    if sampled:
+        facts.append(
+            _run(model, found["r_hat"].quantile(0.9), found["ess"].quantile(0.1), "worst tenth of entries")
+        )
+        facts.append(f"The number of factors has probability {model.n_factors_probability_.max():.2f}")
+    else:
+        facts.append("One point estimate, without intervals")
+    varies = posterior.shard >= 0
+    noise = posterior.scaled_noise_variance.mean(axis=0, dtype=float)[varies].sum()
+    facts.append(
+        f"The factors explain {1 - noise / posterior.scaled_variances[varies].sum():.0%} of the variance"
+    )
+    rows, cols = found["row"].to_numpy(), found["col"].to_numpy()
+    draws = posterior.correlation_draws(rows, cols)
+    top = np.argsort(np.where(rows == cols, 1, -np.abs(draws.mean(axis=(0, 1)))), kind="stable")[:ROWS]
+    labels = model._labels.to_flat_index()
+    pairs = pd.Index([f"{labels[row]}, {labels[col]}" for row, col in zip(rows[top], cols[top], strict=True)])
+    table = summarize(draws[..., top], pairs, PROB)
+    if not sampled:
+        return facts, "Some strong correlations:", table[["mean"]].rename(columns={"mean": "estimate"})
+    return facts, f"Some strong correlations, with {PROB:.0%} intervals:", table
+
+
+def _size(model: Any) -> str:
+    return f"{model.n_features_in_:,} columns, {model.n_factors_} factor{'s' * (model.n_factors_ != 1)}"
+
+
+def _run(model: Any, r_hat: float, ess: float, scope: str = "worst") -> str:
+    sizes = model.idata_["posterior"].sizes
+    draws = f"{sizes['chain']} × {sizes['draw']:,} draws"
+    if np.isnan(ess):
+        return f"{draws}: too few to tell whether they have converged"
+    verdict = "converged" if r_hat <= MAX_R_HAT and ess >= MIN_ESS else "NOT converged"
+    return f"{draws}, {verdict} ({scope}: R-hat {r_hat:.2f}, ESS {ess:.0f})"

@@ -1,0 +1,108 @@
+"""ArviZ's trace and rank plots, for a few quantities out of the thousands in ``idata_``."""
+
+import warnings
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+from matplotlib.figure import Figure
+
+from pfr_numpyro.estimators.covariance import FactorCovariance
+from pfr_numpyro.estimators.display import strongest_predictors
+from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.plots.canvas import VERBATIM, short
+from pfr_numpyro.plots.columns import require_fitted
+from pfr_numpyro.plots.structure import Fitted
+from pfr_numpyro.posterior.diagnostics import MIN_DRAWS
+
+PANELS = 4
+MOST_PANELS = 24
+
+
+def trace(model: Fitted, features: Any = None, *, ax: Any = None) -> Figure:
+    """The chains of some columns' coefficients or, for ``FactorCovariance``, of their variances.
+
+    ``features`` lists labels, as in ``summary()``. Without it, a regression shows its noise and its largest
+    coefficients, and ``FactorCovariance`` the entries that mixed worst. ``ax`` has axes for each panel.
+    """
+    from arviz_plots import plot_trace
+
+    return _draw(plot_trace, model, features, ax)
+
+
+def ranks(model: Fitted, features: Any = None, *, ax: Any = None) -> Figure:
+    """For the panels of ``trace``, how far each chain's ranks are from uniform. Flat lines are good."""
+    from arviz_plots import plot_rank
+
+    with warnings.catch_warnings():
+        # arviz-plots 1.3 calls xarray by a deprecated name, which the user can do nothing about.
+        warnings.filterwarnings("ignore", "Dataset.to_array is deprecated", FutureWarning)
+        return _draw(plot_rank, model, features, ax)
+
+
+def _draw(plot: Any, model: Fitted, features: Any, ax: Any) -> Figure:
+    from arviz_plots import PlotCollection
+
+    require_fitted(model)
+    titles, draws = _quantities(model, features)
+    if draws.shape[1] < MIN_DRAWS:
+        raise ValueError(
+            f"This plot needs at least {MIN_DRAWS} draws a chain, and the fit has {draws.shape[1]}."
+        )
+    if ax is None:
+        rows = -(-len(titles) // 2)
+        figure = plt.figure(figsize=(8, 0.4 + 2.1 * rows), layout="constrained")
+        ax = [figure.add_subplot(rows, min(len(titles), 2), index + 1) for index in range(len(titles))]
+    axes = np.ravel(np.array(ax, dtype=object))
+    if len(axes) != len(titles):
+        raise ValueError(f"This plot has {len(titles)} panels, and ax has {len(axes)}.")
+    figure = axes[0].get_figure(root=True)
+
+    dims = ("chain", "draw", "panel")
+    coords = {name: np.arange(size) for name, size in zip(dims, draws.shape, strict=True)}
+    posterior = xr.Dataset({"value": (dims, draws)}, coords)
+    places = xr.Dataset(
+        {"figure": np.array(figure, dtype=object), "plot": ("panel", axes)}, {"panel": coords["panel"]}
+    )
+    collection = PlotCollection(
+        posterior, xr.DataTree(places), aes={"color": ["chain"], "overlay": ["chain"]}, backend="matplotlib"
+    )
+    plot(
+        xr.DataTree.from_dict({"posterior": posterior}), plot_collection=collection, visuals={"title": False}
+    )
+    for panel, title in zip(axes, titles, strict=True):
+        panel.set_title(title, fontsize="medium", **VERBATIM)
+    return figure
+
+
+def _quantities(model: Fitted, features: Any) -> tuple[list[str], Float[np.ndarray, "chain draw panel"]]:
+    names = model._labels.to_flat_index()
+    positions = None if features is None else _positions(names, features)
+    if isinstance(model, FactorCovariance):
+        rows = cols = positions
+        if rows is None or cols is None:
+            found = model.idata_["diagnostics"]
+            worst = np.argsort(found["ess"].values)[:PANELS]
+            rows, cols = found["row"].values[worst], found["col"].values[worst]
+        titles = [f"Σ[{short(names[row])}, {short(names[col])}]" for row, col in zip(rows, cols, strict=True)]
+        return titles, model.posterior_.entry_draws(rows, cols)
+    posterior, titles, draws = model.idata_["posterior"], [], []
+    if positions is None:
+        scalar = "residual_sd" if "residual_sd" in posterior else "intercept"
+        titles, draws = [scalar], [posterior[scalar].values[..., None]]
+        positions = strongest_predictors(model, PANELS - 1)
+    titles += [f"β[{short(names[position])}]" for position in positions]
+    return titles, np.concatenate([*draws, posterior["beta"].values[..., positions]], axis=-1)
+
+
+def _positions(names: pd.Index, features: Any) -> np.ndarray:
+    wanted = list(features) if pd.api.types.is_list_like(features) else [features]
+    if not 1 <= len(wanted) <= MOST_PANELS:
+        raise ValueError(f"features must list from 1 to {MOST_PANELS} columns, not {len(wanted)}.")
+    position = {name: index for index, name in enumerate(names)}
+    if unknown := [name for name in wanted if name not in position]:
+        raise ValueError(f"No column seen in fit is labelled {name_some(unknown)}.")
+    return np.array([position[name] for name in wanted])

@@ -1,0 +1,167 @@
+"""What a regression says of y: its coefficients, which of them are not zero, and its predictions."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pfr_numpyro.estimators.classifier import PartialFactorClassifier
+from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.estimators.regressor import PartialFactorRegressor
+from pfr_numpyro.plots.canvas import (
+    ACCENT,
+    MAIN,
+    MUTED,
+    SQUARE,
+    VERBATIM,
+    WIDE,
+    canvas,
+    marks,
+    name_points,
+    name_ticks,
+    percent,
+    short,
+)
+from pfr_numpyro.plots.columns import Columns, modelled_columns, require_fitted
+from pfr_numpyro.plots.rows import value_of_each_row
+from pfr_numpyro.posterior.diagnostics import describe
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def coefficients(
+    model: PartialFactorEstimator,
+    *,
+    prob: float = 0.9,
+    standardized: bool = False,
+    wavelengths: Any = None,
+    ax: Axes | None = None,
+) -> Figure:
+    """The predictors' mean coefficients and central intervals: for spectra, a curve in a band.
+
+    ``standardized`` multiplies each by its column's scale in the fit, so that columns in different units
+    can be compared. Red marks an interval that excludes zero.
+    """
+    require_fitted(model, regression=True)
+    columns = modelled_columns(model, wavelengths)
+    scale = model.idata_["constant_data"]["scale"].values if standardized else 1
+    mean, _, lower, upper = (describe(model.idata_["posterior"]["beta"].values, prob) * scale)[
+        :, columns.positions
+    ]
+    clear = (lower > 0) | (upper < 0)
+    figure, ax = canvas(ax, WIDE)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    columns.label_axis(ax)
+    if columns.along is None:
+        _intervals(ax, columns.places, mean, lower, upper, clear)
+        _name_largest(ax, columns, mean, np.abs(mean), np.abs(mean) > np.abs(mean).max() / 10)
+    else:
+        places, curve, low, high = columns.curve(mean, lower, upper)
+        ax.fill_between(places, low, high, color=MAIN, alpha=0.25, linewidth=0)
+        ax.plot(places, curve, color=MAIN, linewidth=1.2)
+        ax.scatter(columns.places[clear], mean[clear], color=ACCENT, zorder=3, **marks(2 * len(mean)))
+    ax.set_ylabel("standardised coefficient" if standardized else "coefficient")
+    ax.set_title(f"Coefficients, with {percent(prob)} intervals")
+    return figure
+
+
+def inclusion(
+    model: PartialFactorEstimator, *, direct: bool = False, wavelengths: Any = None, ax: Axes | None = None
+) -> Figure:
+    """A sparse fit's probability that each coefficient, or each ``direct`` effect, is not zero.
+
+    Red marks those above one half.
+    """
+    require_fitted(model, regression=True)
+    if not hasattr(model, "inclusion_probability_"):
+        raise ValueError("Only a sparse fit has inclusion probabilities. Fit with sparse=True.")
+    columns = modelled_columns(model, wavelengths)
+    name = "direct_inclusion_probability_" if direct else "inclusion_probability_"
+    probability = getattr(model, name)[columns.positions]
+    likely = probability > 0.5
+    figure, ax = canvas(ax, WIDE)
+    ax.axhline(0.5, color=MUTED, linewidth=0.8, linestyle="--")
+    _intervals(ax, columns.places, probability, np.zeros(len(likely)), probability, likely)
+    columns.label_axis(ax)
+    ax.set(ylim=(-0.02, 1.08), ylabel="probability")
+    _name_largest(ax, columns, probability, probability, probability > 0.25)
+    kind = "a direct effect" if direct else "a non-zero coefficient"
+    ax.set_title(f"Probability of {kind}: {likely.sum():,} of {len(likely):,} above ½")
+    return figure
+
+
+def predictions(
+    model: PartialFactorEstimator, X: Any, y: Any, *, prob: float = 0.9, ax: Axes | None = None
+) -> Figure:
+    """Predicted against observed y, with central intervals. Red marks an interval that misses.
+
+    For a classifier, the predicted probabilities within each observed class, with mistakes in red. Rows
+    without a y are left out.
+    """
+    require_fitted(model, regression=True)
+    observed = value_of_each_row(y, X, "y")
+    if not observed.count():
+        raise ValueError("Every y is missing, so there is nothing to set the predictions against.")
+    if isinstance(model, PartialFactorClassifier):
+        return _class_probabilities(model, X, observed, ax)
+    assert isinstance(model, PartialFactorRegressor)
+    known = observed.notna().to_numpy()
+    truth, mean = observed[known].to_numpy(float), model.predict(X)[known]
+    lower, upper = model.predict_interval(X, prob)[known].T
+    missed = (truth < lower) | (truth > upper)
+    figure, ax = canvas(ax, SQUARE)
+    _intervals(ax, truth, mean, lower, upper, missed)
+    ax.axline((truth.mean(), truth.mean()), slope=1, color=MUTED, linewidth=0.8, zorder=0)
+    name = "y" if observed.name is None else short(observed.name)
+    ax.set_xlabel(f"observed {name}", **VERBATIM)
+    ax.set_ylabel(f"predicted {name}", **VERBATIM)
+    error = np.sqrt(np.mean((mean - truth) ** 2))
+    ax.set_title(f"RMSE {error:.3g}; {(~missed).sum():,} of {len(truth):,} in {percent(prob)} intervals")
+    return figure
+
+
+def _class_probabilities(
+    model: PartialFactorClassifier, X: Any, observed: pd.Series, ax: Axes | None
+) -> Figure:
+    known = observed.notna().to_numpy()
+    second = (observed[known] == model.classes_[1]).to_numpy(bool)
+    unseen = observed[known][~second & (observed[known] != model.classes_[0]).to_numpy(bool)]
+    if len(unseen):
+        raise ValueError(f"y holds {name_some(unseen.unique())}, which is not among the fitted classes.")
+    probability = model.predict_proba(X)[known, 1]
+    wrong = (probability > 0.5) != second
+    spread = (np.arange(len(second)) * GOLDEN_RATIO % 1 - 0.5) * 0.6
+    figure, ax = canvas(ax, SQUARE)
+    ax.axhline(0.5, color=MUTED, linewidth=0.8, linestyle="--")
+    ax.scatter(second + spread, probability, c=np.where(wrong, ACCENT, MAIN), **marks(len(second)))
+    name_ticks(ax.xaxis, model.classes_)
+    ax.set(xlim=(-0.5, 1.5), ylim=(-0.03, 1.03), xlabel="observed class")
+    ax.set_ylabel(f"probability of {short(model.classes_[1])}", **VERBATIM)
+    brier = np.mean((probability - second) ** 2)
+    ax.set_title(f"{(~wrong).sum():,} of {len(wrong):,} right; Brier score {brier:.3f}")
+    return figure
+
+
+def _intervals(
+    ax: Axes, x: np.ndarray, point: np.ndarray, lower: np.ndarray, upper: np.ndarray, marked: np.ndarray
+) -> None:
+    """Points on vertical lines. The marked ones go on top, and stay visible among thousands of others."""
+    for chosen, color, count in ((~marked, MAIN, len(x)), (marked, ACCENT, int(marked.sum()))):
+        style = marks(count)
+        # One broken line draws many times faster than a collection of segments.
+        ends = np.column_stack([lower, upper, np.full(len(x), np.nan)])[chosen].ravel()
+        ax.plot(
+            np.repeat(x[chosen], 3), ends, color=color, alpha=0.45, lw=1.2, rasterized=style["rasterized"]
+        )
+        ax.scatter(x[chosen], point[chosen], color=color, zorder=2, **style)
+
+
+def _name_largest(
+    ax: Axes, columns: Columns, height: np.ndarray, size: np.ndarray, worthy: np.ndarray
+) -> None:
+    if not columns.few:
+        order = np.argsort(-size, kind="stable")
+        name_points(ax, columns.places, height, columns.labels, order[worthy[order]])

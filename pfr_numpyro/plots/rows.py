@@ -1,0 +1,122 @@
+"""Rows as the factor model sees them: their scores, and their distances."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pfr_numpyro.estimators.covariance import FactorCovariance
+from pfr_numpyro.plots.canvas import (
+    ACCENT,
+    MAIN,
+    MUTED,
+    SQUARE,
+    VERBATIM,
+    add_legend,
+    canvas,
+    marks,
+    name_points,
+    percent,
+    short,
+)
+from pfr_numpyro.plots.columns import require_fitted
+from pfr_numpyro.plots.structure import Fitted, chosen_factors, mean_factor_model
+from pfr_numpyro.posterior.diagnostics import interval_tails
+from pfr_numpyro.posterior.factor_model import distance_limits
+
+MOST_GROUPS = 10
+FEWEST_ROWS_FOR_LIMITS = 10
+
+
+def scores(
+    model: Fitted, X: Any, *, factors: Any = None, color: Any = None, ax: Axes | None = None
+) -> Figure:
+    """The rows' scores on two factors, by default the strongest. One factor is set against row number.
+
+    ``color`` has a value for each row. Floats get a colour bar, and up to ten other values a legend.
+    """
+    require_fitted(model)
+    chosen = chosen_factors(model, factors, default=2)
+    if len(chosen) > 2:
+        raise ValueError(f"factors must name one or two factors, not {len(chosen)}.")
+    values = np.asarray(model.transform(X))[:, chosen]
+    x, y = values.T if len(chosen) == 2 else (np.arange(len(values)), values[:, 0])
+    key = None if color is None else value_of_each_row(color, X, "color")
+    shaded = key is not None and (
+        key.dtype.kind == "f" or (key.dtype.kind in "iu" and key.nunique() > MOST_GROUPS)
+    )
+    if key is not None and not shaded and key.nunique(dropna=False) > MOST_GROUPS:
+        raise ValueError(f"color must hold numbers, or at most {MOST_GROUPS} different labels.")
+
+    figure, ax = canvas(ax, SQUARE)
+    style = marks(len(x))
+    if key is None:
+        ax.scatter(x, y, color=MAIN, **style)
+    elif shaded:
+        shades = key.to_numpy(float, na_value=np.nan)
+        ax.scatter(x[np.isnan(shades)], y[np.isnan(shades)], color=MUTED, **style)
+        bar = ax.figure.colorbar(ax.scatter(x, y, c=shades, **style), ax=ax)
+        bar.set_label("" if key.name is None else short(key.name), **VERBATIM)
+    else:
+        codes, groups = pd.factorize(key, sort=key.dtype != object, use_na_sentinel=False)
+        handles = [
+            ax.scatter(x[codes == code], y[codes == code], color=f"C{code}", **style)
+            for code in range(len(groups))
+        ]
+        add_legend(ax, handles, groups, key.name)
+    names = ["row", *model.get_feature_names_out()[chosen]]
+    ax.set(xlabel=names[-2], ylabel=names[-1], title="Factor scores")
+    return figure
+
+
+def outliers(model: Fitted, X: Any, *, prob: float = 0.99, ax: Axes | None = None) -> Figure:
+    """Each row's distance within the factor space against its distance from it, with their limits.
+
+    A regression's limits are those of ``outlier_distances``. ``FactorCovariance`` keeps none, so its
+    limits are read from the rows shown: give it many rows, most of them ordinary.
+    """
+    require_fitted(model)
+    interval_tails(prob)
+    table = model._read_new(X)
+    if isinstance(model, FactorCovariance):
+        if len(table.values) < FEWEST_ROWS_FOR_LIMITS:
+            raise ValueError(
+                f"The limits are read from X, so it needs at least {FEWEST_ROWS_FOR_LIMITS} rows."
+            )
+        posterior = model.posterior_
+        distances = mean_factor_model(model).distances(
+            posterior.deviations(table.values)[:, posterior.shard >= 0]
+        )
+        limits = distance_limits(distances, prob)
+    else:
+        found = model.outlier_distances(X, prob)
+        distances = found[["score_distance", "residual_distance"]].to_numpy()
+        limits = found[["score_limit", "residual_limit"]].to_numpy()[0]
+    excess = np.divide(distances, limits, out=np.zeros_like(distances), where=limits > 0).max(axis=1)
+    beyond, (x, y) = excess > 1, distances.T
+
+    figure, ax = canvas(ax, SQUARE)
+    ax.scatter(x, y, c=np.where(beyond, ACCENT, MAIN), **marks(len(x)))
+    ax.axvline(limits[0], color=MUTED, linewidth=0.8, linestyle="--")
+    ax.axhline(limits[1], color=MUTED, linewidth=0.8, linestyle="--")
+    right, top = 1.1 * np.maximum(distances.max(axis=0), limits)
+    ax.set(xlim=(0, right or 1), ylim=(0, top or 1), xlabel="score distance", ylabel="residual distance")
+    labels = pd.RangeIndex(len(x)) if table.rows is None else table.rows
+    name_points(ax, x, y, labels, np.argsort(-excess)[: beyond.sum()])
+    ax.set_title(f"{beyond.sum():,} of {len(x):,} rows beyond the {percent(prob)} limits")
+    return figure
+
+
+def value_of_each_row(values: Any, X: Any, name: str) -> pd.Series:
+    """``values`` in the order of X's rows. A series that has X's row labels is matched by them."""
+    if isinstance(values, pd.DataFrame):
+        values = values.squeeze(axis=1)
+    if not isinstance(values, pd.Series):
+        values = pd.Series(np.asarray(values, dtype=object).ravel()).infer_objects()
+    elif isinstance(X, pd.DataFrame) and values.index.is_unique and set(values.index) == set(X.index):
+        values = values.loc[X.index]
+    if len(values) != len(X):
+        raise ValueError(f"{name} has {len(values)} values, and X has {len(X)} rows.")
+    return values

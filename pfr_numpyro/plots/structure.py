@@ -1,0 +1,96 @@
+"""The factor structure of any fitted estimator, in one form, over its modelled columns."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from pfr_numpyro.estimators.covariance import FactorCovariance
+from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.posterior.alignment import match_loadings
+from pfr_numpyro.posterior.covariance import CovariancePosterior
+from pfr_numpyro.posterior.factor_model import FactorModel
+from pfr_numpyro.priors.sparse import LEAST_MEMBERS
+
+type Fitted = FactorCovariance | PartialFactorEstimator
+
+
+def chosen_factors(model: Fitted, factors: Any = None, default: int | None = None) -> Int[np.ndarray, " m"]:
+    """The factors' numbers, checked. None stands for the ``default`` strongest, or for all."""
+    every = np.arange(model.n_factors_)
+    if not len(every):
+        raise ValueError("This model has no factors to plot.")
+    if factors is None:
+        return every[:default]
+    chosen = np.atleast_1d(factors)
+    if (
+        chosen.ndim > 1
+        or chosen.dtype.kind not in "iu"
+        or not chosen.size
+        or not np.isin(chosen, every).all()
+    ):
+        raise ValueError(f"factors must be numbers from 0 to {every[-1]}, not {factors!r}.")
+    return chosen
+
+
+def mean_factor_model(model: Fitted) -> FactorModel:
+    """The aligned mean loadings, and the noise that they leave, on the model's scale."""
+    if not isinstance(model, FactorCovariance):
+        return model._factor_model
+    posterior = model.posterior_
+    varies = posterior.shard >= 0
+    loadings = (model.loadings_.to_numpy() / posterior.scale[:, None])[varies]
+    psi = np.sqrt(posterior.scaled_variances[varies] - (loadings**2).sum(axis=1))
+    return FactorModel(loadings, psi, np.zeros(len(psi)))
+
+
+def factor_correlations(model: Fitted) -> Float[np.ndarray, "k p"]:
+    """The correlation of each factor with each column: its loading, in the column's standard deviations."""
+    loadings, psi, _ = mean_factor_model(model)
+    return loadings.T / np.sqrt((loadings**2).sum(axis=1) + psi**2)
+
+
+def explained_share_draws(model: Fitted) -> Float[np.ndarray, "chain draw k"]:
+    """Each aligned factor's share of the total variance, on the model's scale."""
+    if isinstance(model, FactorCovariance):
+        return model._factors.explained_share_draws()
+    draws, psi = _factor_draws(model)
+    rotations = match_loadings(draws, model._factor_model.loadings.T).rotations
+    grams = (draws @ draws.mT).astype(float)
+    total = np.trace(grams, axis1=1, axis2=2) + (psi**2).sum(axis=1)
+    return (np.vecdot(rotations @ grams, rotations) / total[:, None])[None]
+
+
+def correlation_matrix(model: Fitted, columns: Int[np.ndarray, " m"]) -> Float[np.ndarray, "m m"]:
+    """The correlations of the posterior mean covariance, among some of the modelled columns."""
+    if isinstance(model, FactorCovariance):
+        positions = np.flatnonzero(model.posterior_.shard >= 0)[columns]
+        covariance = CovariancePosterior(model.idata_.isel(feature=positions)).dense
+    else:
+        draws, psi = _factor_draws(model)
+        stacked = np.concatenate(draws[..., columns], dtype=float)
+        covariance = stacked.T @ stacked + np.diag((psi[:, columns] ** 2).sum(axis=0))
+    sd = np.sqrt(np.diagonal(covariance))
+    return covariance / sd / sd[:, None]
+
+
+def n_factors_probability(model: Fitted) -> pd.Series:
+    """The posterior of the number of factors. A sparse regression counts those that join columns."""
+    if isinstance(model, FactorCovariance):
+        return model.n_factors_probability_
+    if not hasattr(model, "inclusion_probability_"):
+        raise ValueError(
+            f"This regression held its number of factors at {model.n_factors_}. Only FactorCovariance and "
+            "sparse=True learn it. See plots.variance_explained."
+        )
+    in_use = ((_factor_draws(model)[0] != 0).sum(axis=2) >= LEAST_MEMBERS).sum(axis=1)
+    return pd.Series(in_use).value_counts(normalize=True).sort_index()
+
+
+def _factor_draws(
+    model: PartialFactorEstimator,
+) -> tuple[Float[np.ndarray, "draw k p"], Float[np.ndarray, "draw p"]]:
+    loadings, psi = (model.idata_["factor_draws"][name].values for name in ("loadings", "psi"))
+    psi = psi.reshape(-1, psi.shape[-1])
+    return loadings.reshape(*psi.shape, loadings.shape[-1]).mT, psi
