@@ -23,7 +23,6 @@ from pfr_numpyro.estimators.regression_predictive import Predictive
 from pfr_numpyro.estimators.regression_run import (
     Units,
     plan_factors,
-    refuse_improper,
     require_room,
     start_chains,
 )
@@ -35,6 +34,7 @@ from pfr_numpyro.posterior.diagnostics import interval_tails, summarize
 from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.priors.sparse import SparsePrior
+from pfr_numpyro.priors.spectrum import refuse_improper
 from pfr_numpyro.sweeps.regression_start import prepare_data
 
 SNAPSHOTS = 25
@@ -106,7 +106,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             prior = SparsePrior.over(prior, self.expected_direct_effects, len(labels))
         n_factors, capacity = plan_factors(predictors, self.n_factors, prior)
         if n_factors and not (prior.noise_floor or prior.min_noise):
-            refuse_improper(predictors, n_factors, labels)
+            refuse_improper(predictors, n_factors, labels.tolist())
 
         covariates = design.standardized(table.values, design.is_covariate)
         data = prepare_data(predictors, (y - y_center) / y_scale, covariates, n_factors, capacity, prior)

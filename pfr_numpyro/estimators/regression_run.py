@@ -11,7 +11,6 @@ from jax.scipy.stats import norm
 from jaxtyping import Float, Int, PRNGKeyArray
 from joblib import cpu_count
 
-from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.sparse_start import sparse_starting_states
@@ -113,22 +112,3 @@ def require_room(n: int, p: int, num_chains: int, n_factors: int | str) -> None:
     per_chain = 6 * n * p + 12 * rows**2 + 8 * k * (n + p)
     size = 8 * (min(num_chains, cpu_count()) * per_chain + 6 * n * p)
     require_memory(size, f"Fitting {n} rows of {p} columns", "Use fewer rows, columns or chains.")
-
-
-def refuse_improper(X: Float[np.ndarray, "n p"], n_factors: int, labels: Any) -> None:
-    """Without a floor under ψ, columns that the factors can fit exactly make the posterior improper."""
-    remedy = 'Use prior="default", which keeps the noise above a floor.'
-    X = spectrum.centered(X)
-    X /= np.linalg.norm(X, axis=0)
-    # Equal columns have equal projections on any direction, so they become neighbours in this order.
-    order = np.argsort(np.abs(np.random.default_rng(0).standard_normal(len(X)) @ X))
-    repeated = np.abs(np.einsum("np,np->p", X[:, order[1:]], X[:, order[:-1]])) > 1 - 1e-13
-    if repeated.any():
-        pair = name_some(labels[np.sort(order[repeated.argmax() :][:2])])
-        raise ValueError(
-            f"Columns {pair} repeat each other, so this prior's posterior can be improper. {remedy}"
-        )
-    if np.median(spectrum.residual_scale(X, spectrum.principal_scores(X)[0][:, :n_factors])) < 1e-8:
-        raise ValueError(
-            f"{n_factors} factors fit X exactly, so this prior's posterior is improper. {remedy}"
-        )

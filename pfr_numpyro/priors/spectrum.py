@@ -1,5 +1,8 @@
 """What the singular values of X say about the number of factors and the size of the noise."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 
@@ -72,3 +75,26 @@ def noise_floor(X: Float[np.ndarray, "n p"], n_factors: int, prior: RegressionPr
     X = centered(X)
     typical = np.median(residual_scale(X, principal_scores(X)[0][:, :n_factors]))
     return max(prior.min_noise, prior.noise_floor * float(typical))
+
+
+def refuse_improper(X: Float[np.ndarray, "n p"], n_factors: int, labels: Sequence[Any]) -> None:
+    """Without a floor under ψ, columns that the factors can fit exactly make the posterior improper."""
+    remedy = 'Use prior="default", which keeps the noise above a floor.'
+    X = centered(X)
+    if (flat := np.ptp(X, axis=0) == 0).any():
+        raise ValueError(
+            f"Column {labels[flat.argmax()]!r} never varies, so this prior's posterior is improper. {remedy}"
+        )
+    X /= np.linalg.norm(X, axis=0)
+    # Equal columns have equal projections on any direction, so they become neighbours in this order.
+    order = np.argsort(np.abs(np.random.default_rng(0).standard_normal(len(X)) @ X))
+    repeated = np.abs(np.einsum("np,np->p", X[:, order[1:]], X[:, order[:-1]])) > 1 - 1e-13
+    if repeated.any():
+        pair = ", ".join(repr(labels[column]) for column in np.sort(order[repeated.argmax() :][:2]))
+        raise ValueError(
+            f"Columns {pair} repeat each other, so this prior's posterior can be improper. {remedy}"
+        )
+    if np.median(residual_scale(X, principal_scores(X)[0][:, :n_factors])) < 1e-8:
+        raise ValueError(
+            f"{n_factors} factors fit X exactly, so this prior's posterior is improper. {remedy}"
+        )

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 from pfr_numpyro.inference.kernel.tracing import Values
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.tables import gap_positions, is_gap, is_traced
+from pfr_numpyro.priors.spectrum import refuse_improper
 from pfr_numpyro.sweeps.regression_coefficients import is_tall, scale_moves, untuned_steps
 from pfr_numpyro.sweeps.regression_start import prepare_data
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, predictors
@@ -36,6 +37,9 @@ class ResponseAdapter:
         self.unused_response = "y" in unused
         self.frozen = set(held) & set(frozen)
         self.held = set(held) - {"X", "y"} - self.frozen
+        X, floor = block.inputs["X"], block.inputs["noise_floor"]
+        if self.k and not (is_traced(X) or is_traced(floor) or floor):
+            refuse_improper(X, self.k, range(self.p))
 
     def untuned(self) -> Array:
         """The sizes of the global scales' Metropolis steps. One of size zero holds a scale where it is."""
