@@ -131,10 +131,24 @@ def test_loadings_are_readable():
     assert np.diag(np.corrcoef(model.transform(X).T, scores.T), 2).min() > 0.97
 
 
+@pytest.mark.parametrize("method", ["gibbs", "map"])
+def test_correlated_groups_keep_their_correlation(method):
+    """Sparse axes would describe these loadings best, and would put zeros between the groups."""
+    rng, group = np.random.default_rng(0), np.arange(200) % 4
+    scores = rng.multivariate_normal(np.zeros(4), 0.4 + 0.6 * np.eye(4), 125)
+    X = scores[:, group] + 0.7 * rng.standard_normal((125, 200))
+    across = group[:, None] != group
+    model = fit(X, method=method)
+    assert model.covariance_[across].mean() == pytest.approx(np.cov(X.T)[across].mean(), rel=0.25)
+    if method == "gibbs":
+        assert model.prior_.normal_probability == 1
+        assert fit(X, prior=CovariancePrior(misfit_level=0)).covariance_[across].mean() < 0.1
+
+
 def test_saving_keeps_everything(model, frame, tmp_path):
     model.save(tmp_path / "model.nc")
     for copy in (load(tmp_path / "model.nc"), pickle.loads(pickle.dumps(model))):
-        assert copy.get_params() == model.get_params()
+        assert (copy.get_params(), copy.prior_) == (model.get_params(), model.prior_)
         assert_allclose(copy.covariance_, model.covariance_)
         assert_allclose(copy.transform(frame), model.transform(frame), atol=1e-5)
         pd.testing.assert_frame_equal(copy.summary(), model.summary())

@@ -12,7 +12,7 @@ from scipy import stats
 from pfr_numpyro import CovariancePrior, datasets
 from pfr_numpyro.inference import map as mode
 from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.inference.spectral import spectral_fit
+from pfr_numpyro.inference.spectral import independence_p_value, spectral_fit
 from pfr_numpyro.priors.covariance import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
 from pfr_numpyro.sweeps.covariance_state import gap_capacity, split_columns
 from pfr_numpyro.sweeps.shards import Partition
@@ -155,6 +155,16 @@ def test_the_spectral_rank_is_not_fooled_by_noisy_rows(k):
     X = datasets.make_dense_covariance(n_samples=80, n_features=300, n_factors=k, random_state=k).X
     X *= np.sqrt(5 / rng.chisquare(5, (80, 1)))
     assert spectral_fit((X - X.mean(0)) / X.std(0), 39).rank == k
+
+
+@pytest.mark.parametrize("dof", [5, 1000])
+def test_independent_scores_seldom_fail_the_test_and_correlated_ones_do(dof):
+    rng = np.random.default_rng(0)
+    samples = rng.standard_normal((1000, 8, 150)) * np.sqrt(dof / rng.chisquare(dof, (1000, 1, 150)))
+    # Fat tails are allowed for only roughly.
+    assert np.mean([independence_p_value(scores) < 0.01 for scores in samples]) < (0.02 if dof > 5 else 0.1)
+    samples[:, 0] += samples[:, 1]
+    assert np.mean([independence_p_value(scores) < 0.01 for scores in samples]) > 0.95
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Covariance estimation by a factor model that finds its own size."""
 
+import json
 import math
 from numbers import Real
 from typing import Any, Self
@@ -61,6 +62,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         The posterior means of μ and Σ, and the inverse of the latter. The matrices are built on request.
     n_factors_
         The posterior mode of the number of factors.
+    prior_
+        The prior that was used, with the settings that the fit chose.
     posterior_
         A ``CovariancePosterior``, for blocks, intervals, products and solves in factored form.
     idata_
@@ -155,6 +158,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.posterior_ = CovariancePosterior(idata)
+        self.prior_ = CovariancePrior(**json.loads(idata["diagnostics"].attrs["prior"]))
         self.location_ = self.posterior_.location
         self.n_factors_ = int(np.bincount(idata["posterior"]["n_factors"].values.ravel()).argmax())
         self._factors = AlignedFactors(self.posterior_, self.n_factors_)

@@ -1,6 +1,8 @@
 """From a user's table to the covariance posterior's tree."""
 
+import dataclasses
 import hashlib
+import json
 import warnings
 
 import numpy as np
@@ -72,6 +74,7 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
         trees.append(tree(-1, constant, *zeros))
     posterior = combine_shards(trees)
     posterior.tree["diagnostics"] = _diagnostics(posterior)
+    posterior.tree["diagnostics"].attrs["prior"] = json.dumps(dataclasses.asdict(draws.prior))
     return posterior
 
 

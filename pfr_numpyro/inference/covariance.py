@@ -12,7 +12,13 @@ from jaxtyping import Float
 from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.mesh import Layout, from_first_process, require_same_input, shard_mesh
 from pfr_numpyro.inference.runner import Run, Schedule, run_chains
-from pfr_numpyro.inference.spectral import Spectral, count_factors, spectral_fit, varimax
+from pfr_numpyro.inference.spectral import (
+    Spectral,
+    count_factors,
+    independence_p_value,
+    spectral_fit,
+    varimax,
+)
 from pfr_numpyro.priors.covariance import CovariancePrior, random_shards
 from pfr_numpyro.priors.spectrum import SPARE_FACTORS
 from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
@@ -37,6 +43,7 @@ class ShardDraws(NamedTuple):
     mean: Float[np.ndarray, "chain draw shard width"]
     noise_variance: Float[np.ndarray, "chain draw shard width"]
     rho: Float[np.ndarray, "chain draw"]
+    prior: CovariancePrior
 
 
 @dataclass(frozen=True)
@@ -76,16 +83,16 @@ def buffer_size(truncation: int, limit: int, p: int) -> int:
     return min(size, limit)
 
 
-def starting_sites(spectral: Spectral, truncation: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Rotate the clear factors towards sparsity, start the others weak, and fit a Student t's τ to each."""
+def starting_sites(
+    spectral: Spectral, truncation: int, rng: np.random.Generator, *, sparse: bool = True
+) -> dict[str, np.ndarray]:
+    """Turn the clear factors to sparse or orthogonal axes, start the others weak, and fit τ to each."""
     p, rank = len(spectral.mean), min(spectral.rank, truncation)
     noise_scale = np.sqrt(spectral.noise_variance)
     loadings = 0.1 / math.sqrt(p) * noise_scale * rng.standard_normal((truncation, p))
-    scores, rotation = np.zeros((len(spectral.scores), truncation)), varimax(spectral.loadings[:rank])
-    loadings[:rank], scores[:, :rank] = (
-        rotation @ spectral.loadings[:rank],
-        spectral.scores[:, :rank] @ rotation.T,
-    )
+    clear, scores = spectral.loadings[:rank], np.zeros((len(spectral.scores), truncation))
+    rotation = varimax(clear) if sparse else np.linalg.eigh(clear @ clear.T)[1].T
+    loadings[:rank], scores[:, :rank] = rotation @ clear, spectral.scores[:, :rank] @ rotation.T
     weak = spectral.loadings[rank:truncation]
     loadings[rank : rank + len(weak)] += 0.3 * weak
     squares = loadings**2
@@ -135,6 +142,7 @@ class CovarianceRunner:
 
     def __init__(self, X: Float[np.ndarray, "n p"], job: CovarianceJob, seed: np.random.SeedSequence) -> None:
         self.job, (self.n, self.p) = job, X.shape
+        self.states: list[CovarianceState] = []
         self.n_shards = min(job.n_shards, self.p)
         self.limit = most_automatic_factors(self.n, self.p) if job.n_factors is None else job.n_factors
         self.mesh = mesh = shard_mesh(self.n_shards)
@@ -148,16 +156,27 @@ class CovarianceRunner:
         adapt = job.n_factors is None and job.prior.redundancy_threshold is not None and self.limit > 0
         self.sampler = CovarianceSampler(job.prior, rho_mode(job.rho), capacity, adapt, mesh)
         self.spectral = spectral_fit(X, self.limit)
+        self.prior = dataclasses.replace(job.prior, min_noise_rate=noise_rate_floor(job.prior, self.spectral))
         self.data = split_columns(X.astype(job.dtype, copy=False), self.partition, capacity > 0)
 
     def warm_up(self) -> None:
-        """Settle the truncation, which is then fixed."""
+        """Settle the truncation and the kinds of loadings, which are then fixed."""
         if self.job.n_factors is not None or not self.limit:
             self.states = self._advance(self._start(self.limit, self.limit), self.job.num_warmup)
         elif self.sampler.adapt_truncation:
             self.states = self._warm_up_by_published_rule()
         else:
             self.states = self._warm_up_with_spare_factors()
+        self._restart_if_misfit()
+
+    def _restart_if_misfit(self) -> bool:
+        """Under the model, a posterior draw of the scores is as independent as a draw from their prior."""
+        p_values = [independence_p_value(shared.scores[: shared.truncation]) for shared, _ in self.states]
+        if not self.agreed(min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level):
+            return False
+        self.prior = self.prior.with_normal_loadings()
+        self.warm_up()
+        return True
 
     def sample(self, thinning: int) -> ShardDraws:
         """Go on from where the chains stand."""
@@ -169,8 +188,16 @@ class CovarianceRunner:
         run = self._run(states, schedule)
         self.states, kept = run.states, run.snapshots
         rho = run.draws["rho"][:, schedule.snapshot_draws]
+        if self._restart_if_misfit():
+            del run, kept
+            return self.sample(thinning)
         return ShardDraws(
-            self.partition, kept["loadings"][..., :truncation, :], kept["mean"], kept["noise_variance"], rho
+            self.partition,
+            kept["loadings"][..., :truncation, :],
+            kept["mean"],
+            kept["noise_variance"],
+            rho,
+            self.prior,
         )
 
     def _warm_up_with_spare_factors(self) -> list[CovarianceState]:
@@ -209,12 +236,11 @@ class CovarianceRunner:
         """One state for each chain, with ``truncation`` factors in a buffer of ``size``."""
         self._require_room(size)
         job, rng = self.job, np.random.default_rng(self.seed.spawn(1)[0])
-        centre = starting_sites(self.spectral, truncation, rng)
-        prior = dataclasses.replace(job.prior, min_noise_rate=noise_rate_floor(job.prior, self.spectral))
+        centre = starting_sites(self.spectral, truncation, rng, sparse=self.prior.normal_probability < 1)
         states = []
         for _ in range(job.num_chains):
-            sites = scatter_sites(centre, prior, job.rho, self.n_shards, rng)
-            state = enlarge(state_from_sites(sites, self.partition, prior, job.rho), size)
+            sites = scatter_sites(centre, self.prior, job.rho, self.n_shards, rng)
+            state = enlarge(state_from_sites(sites, self.partition, self.prior, job.rho), size)
             states.append(jax.tree.map(lambda x: x.astype(job.dtype) if x.dtype.kind == "f" else x, state))
         return self.agreed(states)
 

@@ -18,7 +18,7 @@ from pfr_numpyro.inference.covariance import (
     starting_sites,
 )
 from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.spectral import spectral_fit
+from pfr_numpyro.inference.spectral import independence_p_value, spectral_fit
 from pfr_numpyro.priors.covariance import DELTA_RATE_SHAPE, CovariancePrior
 from pfr_numpyro.priors.spectrum import most_factors
 from pfr_numpyro.sweeps.shards import Partition
@@ -110,7 +110,7 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     k = spectral.rank if n_factors is None else n_factors
     observed = ~np.isnan(X) if np.isnan(X).any() else np.ones((1, p), bool)
     require_memory(8 * (3 * len(observed) + 12) * k * p, "Finding the mode", "Lower n_factors.")
-    sites = starting_sites(spectral, k, np.random.default_rng(0))
+    sites = starting_sites(spectral, k, np.random.default_rng(0), sparse=prior.normal_probability < 1)
     squares, precision = sites["loadings"] ** 2, sites["noise_precision"]
     log_sharpness = np.cumsum(np.log(sites["delta"])) + np.log(squares.mean(axis=1))
     start = Point(sites["loadings"], sites["mean"], np.log(precision), log_sharpness)
@@ -127,6 +127,12 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
         raise SamplingError(
             'The search for a mode reached a non-finite value. Lower n_factors, or use method="gibbs".'
         )
+    weighted = mode.loadings * np.exp(mode.log_noise_precision)
+    scores = np.linalg.solve(
+        np.eye(k) + weighted @ mode.loadings.T, weighted @ np.nan_to_num(X - mode.mean).T
+    )
+    if independence_p_value(scores) < prior.misfit_level:
+        return find_mode(X, prior.with_normal_loadings(), n_factors)
     draws = (mode.loadings, mode.mean, np.exp(-mode.log_noise_precision))
     loadings, mean, noise_variance = (values[None, None, None] for values in draws)
-    return ShardDraws(Partition(np.arange(p)[None]), loadings, mean, noise_variance, np.ones((1, 1)))
+    return ShardDraws(Partition(np.arange(p)[None]), loadings, mean, noise_variance, np.ones((1, 1)), prior)

@@ -170,7 +170,7 @@ class CovarianceSampler:
         squares = tau * local.coefficients[1:] ** 2
         kind = jnp.full(len(tau), shrinkage.STUDENT)
         if self.prior.kind_probabilities[shrinkage.STUDENT] < 1:
-            log_prior = jnp.log(jnp.array(self.prior.kind_probabilities))[:, None]
+            log_prior = jnp.log(shared.kind_probabilities)[:, None]
             log_likelihood = peers.total(shrinkage.kind_log_likelihoods(squares, columns.real))
             kind = shrinkage.draw_kinds(log_prior + log_likelihood, noise.uniform["kind"])
         precision = tau * shrinkage.draw_local_precisions(squares, kind, noise.uniform["phi"])

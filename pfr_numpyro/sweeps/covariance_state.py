@@ -24,13 +24,17 @@ class Columns(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What all shards hold alike. Factors from ``truncation`` on are switched off, with zero loadings."""
+    """What all shards hold alike. Factors from ``truncation`` on are switched off, with zero loadings.
+
+    The two settings of the prior that a fit may choose are here, so that they do not cause a compilation.
+    """
 
     scores: Float[Array, "k n"]
     log_tau: Float[Array, " k"]
     delta_rate: Float[Array, " k"]
     noise_rate: Float[Array, ""]
     min_noise_rate: Float[Array, ""]
+    kind_probabilities: Float[Array, " 3"]
     rho: Float[Array, ""]
     truncation: Int[Array, ""]
 
@@ -90,6 +94,7 @@ def state_from_sites(
         site_or_fixed("delta_rate", prior.delta_rate, (len(loadings),)),
         site_or_fixed("noise_rate", prior.noise_rate),
         xp.asarray(prior.min_noise_rate, dtype=dtype),
+        xp.asarray(prior.kind_probabilities, dtype=dtype),
         site_or_fixed("rho", rho),
         xp.asarray(len(loadings), dtype=xp.int32),
     )
