@@ -30,7 +30,8 @@ def by_enumeration(X, y):
 def by_importance_sampling(X, y, draws=1_000_000):
     """P(β_j ≠ 0) and then P(λ_j ≠ 0) under the default prior with one factor and no floor, and their errors.
 
-    Prior draws are weighted by the joint normal likelihood of (x, y), with scores and means integrated out.
+    Draws are weighted by the joint normal likelihood of (x, y), with scores and means integrated out.
+    All but the noise scales come from the prior.
     """
     rng, table = np.random.default_rng(0), standardized(np.column_stack([X, y]))
     n, p = X.shape
@@ -41,7 +42,10 @@ def by_importance_sampling(X, y, draws=1_000_000):
             values[outside] = np.sqrt(stats.betaprime(shape, 0.5).rvs(outside.sum(), rng))
         return values
 
-    psi, sigma, spread = scale(1, size=(draws, p)), scale(1), scale(1, 0.2)
+    proposal, spread = stats.lognorm(0.6, scale=0.7), scale(1, 0.2)
+    noise = proposal.rvs((draws, p + 1), rng)
+    psi, sigma = noise[:, :p], noise[:, p:]
+    log_ratio = (np.log(noise) - 1.5 * np.log1p(noise**2) - proposal.logpdf(noise)).sum(1)
     slab = (rng.choice([-1, 1], (draws, p)) + spread * rng.normal(size=(draws, p))) / np.hypot(1, spread)
     members = rng.random((draws, p)) < rng.beta(2, 1, (draws, 1))
     loadings = members * psi * scale(2, 0.3) * slab
@@ -51,7 +55,6 @@ def by_importance_sampling(X, y, draws=1_000_000):
     gamma = direct * scale(0.5, 0.2) * rng.normal(size=(draws, p))
 
     # (x, y − γᵀx) is a one-factor model, whose covariance is diagonal plus rank one.
-    noise = np.column_stack([psi, sigma])
     axis, scatter = np.column_stack([loadings, theta]) / noise, table.T @ table
     residual, along = np.column_stack([-gamma, np.ones(draws)]), axis / noise
     along = np.column_stack([along[:, :p], np.zeros(draws)]) + along[:, p:] * residual
@@ -59,7 +62,7 @@ def by_importance_sampling(X, y, draws=1_000_000):
     size = 1 + (axis**2).sum(1)
     log_determinant = np.log(size) + 2 * np.log(noise).sum(1)
     weights = special.softmax(
-        -((n - 1) * log_determinant + squares - (along @ scatter * along).sum(1) / size) / 2
+        log_ratio - ((n - 1) * log_determinant + squares - (along @ scatter * along).sum(1) / size) / 2
     )
     indicators = np.column_stack([direct | (members & bears), direct])
     mean = weights @ indicators

@@ -25,8 +25,9 @@ def against_enumeration():
 
 def against_importance_sampling():
     """The same with one factor, for β and then λ."""
-    rng = np.random.default_rng(1)
-    table = rng.normal(size=(7, 4)) + rng.normal(size=(7, 1)) * [2, 1.5, 0, 1.5]
+    correlations = [[1, 0.7, 0.1, 0.7], [0.7, 1, 0, 0.7], [0.1, 0, 1, 0.3], [0.7, 0.7, 0.3, 1]]
+    noise = np.random.default_rng(0).normal(size=(8, 4))
+    table = np.linalg.qr(noise - noise.mean(0))[0] @ np.linalg.cholesky(correlations).T
     prior = RegressionPrior(noise_floor=0.0)
     selection = (
         PartialFactorRegressor(1, prior=prior, **RUN).fit(table[:, :3], table[:, 3]).idata_["selection"]

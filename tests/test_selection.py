@@ -96,7 +96,7 @@ def test_the_order_and_units_of_the_columns_do_not_matter(groups, model):
     np.testing.assert_allclose(changed.inclusion_probability_[::-1], model.inclusion_probability_, atol=0.14)
 
 
-@pytest.mark.parametrize(("dtype", "floor"), [("float64", 1e-4), ("float32", 1e-2)])
+@pytest.mark.parametrize(("dtype", "floor"), [("float64", 3e-4), ("float32", 3e-2)])
 def test_an_exact_function_of_two_columns_is_found(groups, dtype, floor):
     X = groups[1]
     y = X["x2"] - 2 * X["x21"]

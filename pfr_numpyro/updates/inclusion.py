@@ -138,11 +138,17 @@ def move_columns(
     """
     p = len(included)
 
+    def without(evidence: Evidence, index: Array) -> Evidence:
+        if regression.target.dtype == jnp.float64:
+            return flip(regression, evidence, index, False)
+        # Taking out a strong effect would leave a float32 no digits.
+        return weigh_columns(regression, evidence.included.at[index].set(False))
+
     def move(evidence: Evidence, uniforms: Array) -> tuple[Evidence, None]:
         held = jnp.cumsum(evidence.included & movable, dtype=jnp.int32)
         source = (held <= jnp.floor(uniforms[0] * (held[-1] + BLANKS))).sum()
         gumbels = -jnp.log(-jnp.log(uniforms[1:]))
-        base = lax.cond(source < p, lambda: flip(regression, evidence, source, False), lambda: evidence)
+        base = lax.cond(source < p, lambda: without(evidence, source), lambda: evidence)
 
         remaining = (base.included & movable).sum() + BLANKS
         gains = slab_evidence(jnp.maximum(base.precision, 0), base.linear, regression.variances)
