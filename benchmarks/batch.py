@@ -8,6 +8,7 @@ python -m benchmarks.batch tables     # reading time against the number of colum
 """
 
 import argparse
+import itertools
 import json
 import re
 import resource
@@ -69,12 +70,11 @@ def assert_same_results(folder, reference):
 
 
 def kills(folder, count=20):
-    """Each attempt gets a signal at a uniform moment. A run that finishes is compared, and another starts."""
-    settings = ("evaluation.folds=2", "compute.checkpoint_seconds=0.05", "estimator.num_chains=2")
+    """Signals come a random while after a random line of the log. Each run that finishes is compared."""
+    settings = ("evaluation.folds=2", "compute.checkpoint_seconds=0.02", "estimator.num_chains=2")
     run = ["run", *project(folder, 40, 150, *settings)]
     reference, out = folder / "unbroken", folder / "out"
-    pfr(*run, "-o", reference)
-    span = seconds(partial(pfr, *run, "-o", reference, "--overwrite"))
+    length = len(pfr(*run, "-o", reference).stderr.splitlines())
     rng, landed, attempts = np.random.default_rng(0), [], []
 
     def finish():
@@ -88,11 +88,10 @@ def kills(folder, count=20):
         with subprocess.Popen(
             [*PFR, *run], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         ) as process:
-            try:
-                process.wait(rng.uniform(0, 0.8 * span))
-            except subprocess.TimeoutExpired:
-                process.send_signal(sign)
-            log = process.communicate()[1]
+            log = "".join(itertools.islice(process.stderr, rng.integers(length // 3)))
+            time.sleep(rng.uniform(0, 0.1))
+            process.send_signal(sign)
+            log += process.stderr.read()
         if process.returncode == 0:
             finish()
         else:
