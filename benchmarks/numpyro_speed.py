@@ -105,7 +105,7 @@ def own_models(folder, methods):
 def batch_effects(X, y, **settings):
     spread = numpyro.sample("spread", dist.HalfNormal())
     with numpyro.plate("batch", BATCHES):
-        effects = numpyro.deterministic("effects", spread * numpyro.sample("unit_effects", dist.Normal()))
+        effects = numpyro.sample("effects", dist.Normal(0, spread))
     models.partial_factor(X, y, offset=effects[np.arange(len(y)) % BATCHES], **settings)
 
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import Predictive
+from numpyro.infer import MCMC, NUTS, Predictive
 from scipy import special, stats
 
-from pfr_numpyro import CovariancePrior, RegressionPrior
+from pfr_numpyro import CovariancePrior, RegressionPrior, models
 from tests import kernel_reference as reference
 from tests.kernel_reference import DRAWS
 from tests.kernel_support import run
@@ -67,6 +67,20 @@ def test_batch_effects(examples):
 
     draws = sample(examples["batch_effects"], BATCH, 2, Y)[1]
     assert_agrees([draws[name] for name in ("beta", "sigma", "spread", "effects")], weighted)
+
+
+def test_plain_nuts_on_the_marginal_form():
+    def weighted(rng):
+        fit = regression(rng)
+        return stats.norm.logpdf(Y, fit.y_mean, fit.sigma), np.hstack([fit.beta, fit.sigma, fit.noise_sd])
+
+    kernel = NUTS(partial(models.partial_factor, prior=PRIOR, noise_floor=FLOOR, n_factors=1, marginal=True))
+    mcmc = MCMC(kernel, num_warmup=500, num_samples=4000, progress_bar=False)
+    with jax.enable_x64(True):
+        draws = jax.device_get(
+            jax.jit(lambda key: mcmc.run(key, X, Y) or mcmc.get_samples())(jax.random.key(0))
+        )
+    assert_agrees([draws[name] for name in ("beta", "sigma", "psi")], weighted)
 
 
 def test_overdispersed_counts(examples):

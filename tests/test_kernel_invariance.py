@@ -1,6 +1,8 @@
 """The composed kernel leaves the joint distribution of users' models unchanged, by every route."""
 
+import os
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from pfr_numpyro.inference.kernel import plan
 from pfr_numpyro.inference.kernel.tracing import Program
 from pfr_numpyro.inference.runner import numerics
 from tests.invariance import PROBLEMS, measure_drift
-from tests.kernel_support import with_gaps
+from tests.kernel_support import quick_compilation, with_gaps  # noqa: F401
 from tests.regression_problems import LARGEST_DATUM
 
 N, P = 4, 3
@@ -27,12 +29,12 @@ WHOLE = {"X": np.zeros((N, P)), "y": np.zeros(N)}
 GAPPED = {"X": with_gaps(WHOLE["X"], (0, 0), (1, 2)), "y": with_gaps(WHOLE["y"], 1)}
 
 
-def drift(model, template, step_size=0.15, problems=PROBLEMS // 2):
+def drift(model, template, problems=PROBLEMS // 2):
     """``model(data)`` observes each site that ``template`` names, with the gaps that it shows.
 
-    Every site's log density is a statistic too, which ties it to the sites that it depends on.
+    A site's log density is a statistic too, unless it is flat: it ties the site to those it depends on.
     """
-    kernel = GibbsWithinHMC(model, step_size=step_size, max_tree_depth=2)
+    kernel = GibbsWithinHMC(model, step_size=0.15, max_tree_depth=2)
     example = {
         name: part + np.random.default_rng(0).random(part.shape) if name == "X" else part
         for name, part in template.items()
@@ -57,7 +59,7 @@ def drift(model, template, step_size=0.15, problems=PROBLEMS // 2):
     def statistics(z, data):
         found = {name: jnp.arcsinh(value) for name, value in z.items()}
         for name, site in Program(model, (data,), {}, facts).run(z).samples.items():
-            if not name.endswith(("included", "rate", "forecast")):
+            if name != "rho" and not (name in z and site["fn"].support.is_discrete):
                 found[f"density of {name}"] = 1 + site["fn"].log_prob(site["value"]).sum() / np.size(
                     site["value"]
                 )
@@ -70,9 +72,9 @@ def effect(name="effect"):
     return numpyro.sample(name, dist.Normal())
 
 
-def watch(name, value, data):
+def watch(name, value, data, noise=0.15):
     """A user's term: a noisy reading of a bounded function of ``value``."""
-    numpyro.sample(name, dist.Normal(jnp.arctan(value).mean(), 0.15), obs=data[name])
+    numpyro.sample(name, dist.Normal(jnp.arctan(value).mean(), noise), obs=data[name])
 
 
 def offset_and_latent_counts(data):
@@ -115,29 +117,66 @@ def priors_alone(data):
     numpyro.sample("y", dist.Normal(jnp.arctan(coefficients), 0.5), obs=data["y"])
 
 
+def terms_on_every_site(function, template, **settings):
+    """A model with a term on each latent and deterministic site of ``function``, and its template."""
+
+    def sites(data):
+        with handlers.trace() as trace:
+            function(*(data[name] for name in template), n_factors=2, **settings)
+        return {
+            f"on {name}": site["value"]
+            for name, site in trace.items()
+            if name not in template and site["type"] != "plate"
+        }
+
+    def model(data):
+        for name, value in sites(data).items():
+            watch(name, value, data, 0.4)
+
+    return model, template | dict.fromkeys(jax.eval_shape(handlers.seed(partial(sites, template), 0)), 0.0)
+
+
 COUNTS = {"X": GAPPED["X"], "counts": np.zeros(N, int)}
-TALL = {"X": np.zeros((7, 2)), "y": with_gaps(np.zeros(7), 1)}
-FEEDING = {
-    offset_and_latent_counts: COUNTS,
-    offset_of_a_tall_probit: TALL,
-    offset_of_a_sparse_model: GAPPED,
-    mean_and_hyperparameter_of_a_covariance: {"X": WHOLE["X"]},
+X_ALONE = {"X": WHOLE["X"]}
+FLOORED = {"prior": DEFAULT, "noise_floor": 0.3}
+CASES = {
+    "feeding: offset and latent counts": lambda: (offset_and_latent_counts, COUNTS),
+    "feeding: offset of a tall probit": lambda: (
+        offset_of_a_tall_probit,
+        {"X": np.zeros((7, 2)), "y": with_gaps(np.zeros(7), 1)},
+    ),
+    "feeding: mean and rho": lambda: (mean_and_hyperparameter_of_a_covariance, X_ALONE),
+    "depending: loadings and a scale": lambda: (
+        terms_on_the_loadings_and_a_global_scale,
+        WHOLE | {"on loadings": 0.0, "on direct_scale": 0.0},
+    ),
+    "depending: priors alone": lambda: (priors_alone, {"y": np.zeros(P)}),
+    "depending: all of sharded": partial(
+        terms_on_every_site, models.divide_and_conquer, X_ALONE, rho="learn", prior=COVARIANCE
+    ),
 }
-DEPENDING = {
-    counts_on_the_mean: COUNTS,
-    terms_on_the_loadings_and_a_global_scale: WHOLE | {"on loadings": 0.0, "on direct_scale": 0.0},
-    priors_alone: {"y": np.zeros(P)},
-}
+# Each case takes a quarter of a minute to compile, so these join only the long run.
+if "PFR_INVARIANCE_PROBLEMS" in os.environ:
+    CASES |= {
+        "feeding: offset of sparse": lambda: (offset_of_a_sparse_model, GAPPED),
+        "depending: counts on the mean": lambda: (counts_on_the_mean, COUNTS),
+        "depending: all of dense": partial(terms_on_every_site, models.partial_factor, GAPPED, **FLOORED),
+        "depending: all of dense, paper": partial(
+            terms_on_every_site, models.partial_factor, WHOLE, prior=PAPER
+        ),
+        "depending: all of sparse, paper": partial(
+            terms_on_every_site, models.sparse_partial_factor, WHOLE, prior=PAPER
+        ),
+        "depending: all of mgps": partial(terms_on_every_site, models.mgps, X_ALONE, prior=COVARIANCE),
+        "depending: all of sparse": partial(
+            terms_on_every_site, models.sparse_partial_factor, WHOLE, **FLOORED
+        ),
+    }
 
 
-@pytest.mark.parametrize("model", FEEDING)
-def test_users_variables_that_feed_ours(model):
-    drift(model, FEEDING[model]).assert_exact(min_moved=0.05)
-
-
-@pytest.mark.parametrize("model", DEPENDING)
-def test_users_terms_that_depend_on_ours(model):
-    drift(model, DEPENDING[model]).assert_exact(min_moved=0.05)
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernel_is_exact(case):
+    drift(*CASES[case]()).assert_exact(min_moved=0.05)
 
 
 def test_a_kernel_that_overlooked_a_users_term_would_fail(monkeypatch):

@@ -69,7 +69,9 @@ def _sample_factors(
 ) -> tuple[Float[Array, "p k"], Float[Array, " k"]]:
     """The loadings and θ."""
     block.dimensions(factor=k)
-    theta_local = block.sample("theta_local_scale", BetaPrimeScale(*prior.local_scale(k, binary)), "factor")
+    theta_local = block.sample(
+        "theta_local_scale", BetaPrimeScale(*prior.theta_local_scale(binary)), "factor"
+    )
     block.follow_draws(factor=len(theta_local))
     if prior.is_paper:
         theta_spread = block.sample("loading_scale", dist.HalfCauchy())

@@ -52,6 +52,12 @@ class CollapsedResponse:
         root = _inverse_root(jnp.eye(split) + self.by_columns.T @ self.by_columns)
         self.projector = root.T @ (root @ self.by_columns.T)
 
+    @property
+    def log_precision(self) -> Float[Array, ""]:
+        """How tightly a typical row is held, if the wide terms' coefficients were known."""
+        rows = self.sigma**-2 if self.whitener is None else (self.whitener**2).sum(0)
+        return jnp.log((rows * self.observed).mean())
+
     def log_density(self, response: Float[Array, " n"], offset: Float[Array, "#n"]) -> Float[Array, ""]:
         """Up to a constant."""
         coefficients, residuals = self._solve(self._target(response, offset))

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 from numpyro.distributions import biject_to
+from numpyro.distributions.transforms import AffineTransform, Transform
 from numpyro.infer import NUTS
 from numpyro.infer.hmc import HMCState
 from numpyro.infer.util import ParamInfo, potential_energy
 
 from pfr_numpyro.inference.kernel.adapter import Collapsible
 from pfr_numpyro.inference.kernel.plan import Plan
-from pfr_numpyro.inference.kernel.tracing import Message, Program, Trace, Values, unwrapped
+from pfr_numpyro.inference.kernel.tracing import Message, Program, Trace, Values, in_control_flow, unwrapped
 from pfr_numpyro.inference.kernel.whitening import learn_information, unit_length
 from pfr_numpyro.models.blocks import TAG, Block, Site
 from pfr_numpyro.sweeps.protocol import Clock
@@ -25,13 +26,15 @@ from pfr_numpyro.updates.stream import Stream
 
 # Each flip evaluates the density, so a site with more entries than this gets a random share of them.
 MOST_FLIPS = 512
+PRECISION_MEMORY = 100
 
 
 class Adaptation(NamedTuple):
-    """NUTS's state, and an estimate of the information that the data hold on each whitened value."""
+    """NUTS's state, the information on each whitened value, and each collapsed response's precision."""
 
     hmc_state: HMCState | None
     information: Values
+    usual_log_precision: Float[Array, " collapsed"]
 
 
 def slice_scales(stream: Stream, program: Program, plan: Plan, z: Values) -> Values:
@@ -53,7 +56,8 @@ class Conditional:
         self.program, self.plan, self.information = program, plan, information
         self.given = {name: value for name, value in z.items() if name not in plan.nuts}
         trace = program.run(z)
-        self.position = {name: self._unconstrain(trace, name) for name in plan.nuts}
+        self.position = {name: self._unconstrain(trace.samples[name]) for name in plan.nuts}
+        self.looped = [name for name in plan.nuts if in_control_flow(trace.samples[name])]
         self.collapsed = [
             (sweep, sweep.adapter.collapse(jax.random.fold_in(key, sweep.block), trace.blocks[sweep.block]))
             for sweep in plan.sweeps
@@ -62,20 +66,23 @@ class Conditional:
 
     def evaluate(self, position: Values, flipped: Values) -> tuple[Array, Trace]:
         """The potential energy, and the run that gave it."""
-        traces, log_lengths = [], []
+        traces, log_jacobians = [], []
+        direct = {name: value for name, value in position.items() if name not in self.looped}
 
-        def unwhiten(_: Trace, msg: Message) -> Array | None:
-            if msg["name"] not in self.information:
+        # NumPyro would send each Jacobian through the model's own handlers, which could hide or reweight it.
+        def constrain(_: Trace, msg: Message) -> Array | None:
+            if (name := msg["name"]) not in direct:
                 return None
-            length = unit_length(msg["infer"][TAG], self.information[msg["name"]])
-            log_lengths.append(jnp.log(length).sum())
-            return length * position[msg["name"]]
+            transform = self._transform(msg)
+            value = transform(direct[name])
+            log_jacobians.append(transform.log_abs_det_jacobian(direct[name], value).sum())
+            return value
 
         def model() -> None:
-            traces.append(self.program.run(self.given | flipped, choose=unwhiten, dropped=self.plan.dropped))
+            traces.append(self.program.run(self.given | flipped, choose=constrain, dropped=self.plan.dropped))
 
-        others = {name: value for name, value in position.items() if name not in self.information}
-        energy = potential_energy(model, (), {}, others) - sum(log_lengths)
+        energy = potential_energy(model, (), {}, {name: position[name] for name in self.looped})
+        energy -= sum(log_jacobians)
         for sweep, response in self.collapsed:
             energy -= response.log_density(*_response(traces[0].blocks[sweep.block]))
         return jnp.asarray(energy), traces[0]
@@ -89,16 +96,15 @@ class Conditional:
             new |= {sweep.names[role]: value for role, value in drawn.items()}
         return new
 
-    def _unconstrain(self, trace: Trace, name: str) -> Array:
-        msg = trace.samples[name]
-        if name in self.plan.whitened:
-            site = _site(trace, name)
-            return site.value / unit_length(site, self.information[name])
-        # A value that has rounded onto its bound comes back from just inside it.
+    def _transform(self, msg: Message) -> Transform:
+        if msg["name"] in self.information:
+            return AffineTransform(0.0, unit_length(msg["infer"][TAG], self.information[msg["name"]]))
+        return biject_to(msg["fn"].support)
+
+    def _unconstrain(self, msg: Message) -> Array:
+        """A value that has rounded onto its bound comes back from just inside it."""
         edge = -jnp.log(jnp.finfo(jnp.result_type(float)).eps)
-        return jnp.nan_to_num(
-            biject_to(msg["fn"].support).inv(msg["value"]), nan=jnp.nan, neginf=-edge, posinf=edge
-        )
+        return jnp.nan_to_num(self._transform(msg).inv(msg["value"]), nan=jnp.nan, neginf=-edge, posinf=edge)
 
 
 def flip_sites(key: PRNGKeyArray, conditional: Conditional) -> Values:
@@ -124,11 +130,10 @@ def flip_sites(key: PRNGKeyArray, conditional: Conditional) -> Values:
 def start_adaptation(plan: Plan, num_warmup: int, options: Mapping[str, Any], position: Values) -> Adaptation:
     """``position`` gives only the shapes, since each iteration computes its own position and energy."""
     information = {name: jnp.zeros(plan.latent[name].shape) for name in plan.whitened}
-    if not plan.nuts:
-        return Adaptation(None, information)
-    return Adaptation(
-        _without_keys(_nuts(lambda _: jnp.zeros(()), position, num_warmup, options)[1]), information
-    )
+    hmc_state = None
+    if plan.nuts:
+        hmc_state = _without_keys(_nuts(lambda _: jnp.zeros(()), position, num_warmup, options)[1])
+    return Adaptation(hmc_state, information, jnp.zeros(sum(sweep.collapsed for sweep in plan.sweeps)))
 
 
 def general_step(
@@ -142,27 +147,39 @@ def general_step(
 ) -> tuple[Values, Adaptation]:
     """Flips, then one NUTS transition. ``clock.num_warmup`` must be a plain integer."""
     collapse_key, flip_key, nuts_key, finish_key = jax.random.split(key, 4)
-    hmc_state, information = adaptation
+    hmc_state, information, usual = adaptation
     conditional = Conditional(collapse_key, program, plan, z, information)
     flipped = flip_sites(flip_key, conditional) if plan.flips else {}
-    position = conditional.position
-    if hmc_state is not None:
+    if hmc_state is None:
+        return conditional.finish(finish_key, conditional.evaluate({}, flipped)[1]), adaptation
 
-        def potential(position: Values) -> Array:
-            return conditional.evaluate(position, flipped)[0]
+    # A sweep that lowers σ narrows NUTS's target, so its step shrinks to match. That is exact, since
+    # the precision depends on no site that NUTS moves.
+    excess = jnp.array([response.log_precision for _, response in conditional.collapsed]) - usual
+    usual += jnp.where(clock.warming_up, excess / jnp.minimum(clock.sweep + 1, PRECISION_MEMORY), 0)
+    potential = jax.jit(lambda position: conditional.evaluate(position, flipped)[0])
+    start = hmc_state._replace(z=conditional.position, rng_key=nuts_key)
+    end = _transition(start, potential, jnp.exp(-excess.max(initial=0) / 2), clock, options)
 
-        energy, gradient = jax.value_and_grad(potential := jax.jit(potential))(position)
-        hmc_state = hmc_state._replace(z=position, potential_energy=energy, z_grad=gradient, rng_key=nuts_key)
-        kernel, _ = _nuts(potential, position, int(clock.num_warmup), options)
-        hmc_state = _without_keys(kernel.sample(hmc_state, (), {}))
-        position = hmc_state.z
-    trace = conditional.evaluate(position, flipped)[1]
-    if hmc_state is not None:
-        information = {
-            name: learn_information(_site(trace, name), each, position[name], hmc_state.z_grad[name], clock)
-            for name, each in information.items()
-        }
-    return conditional.finish(finish_key, trace), Adaptation(hmc_state, information)
+    trace = conditional.evaluate(end.z, flipped)[1]
+    information = {
+        name: learn_information(_site(trace, name), each, end.z[name], end.z_grad[name], clock)
+        for name, each in information.items()
+    }
+    return conditional.finish(finish_key, trace), Adaptation(end, information, usual)
+
+
+def _transition(
+    state: HMCState, potential: Callable, shrink: Array, clock: Clock, options: Mapping[str, Any]
+) -> HMCState:
+    """NUTS from a fresh energy and gradient, with its step multiplied by ``shrink`` for this once."""
+    energy, gradient = jax.value_and_grad(potential)(state.z)
+    size = state.adapt_state.step_size
+    adapt_state = state.adapt_state._replace(step_size=shrink * size)
+    state = state._replace(potential_energy=energy, z_grad=gradient, adapt_state=adapt_state)
+    state = _nuts(potential, state.z, int(clock.num_warmup), options)[0].sample(state, (), {})
+    size = jnp.where(clock.warming_up & options["adapt_step_size"], state.adapt_state.step_size, size)
+    return _without_keys(state._replace(adapt_state=state.adapt_state._replace(step_size=size)))
 
 
 def _nuts(

@@ -40,6 +40,7 @@ class GibbsWithinHMCState(NamedTuple):
     accept_prob: Float[Array, ""]
     hmc_state: HMCState | None
     information: Values
+    usual_log_precision: Float[Array, " collapsed"]
     tuning: list[Any]
     floors: list[Values]
     layout: Layout
@@ -187,8 +188,9 @@ class GibbsWithinHMC(MCMCKernel):
         facts = [facts | floors for facts, floors in zip(plan.facts, state.floors, strict=True)]
         program, z = Program(self.model, args, kwargs, facts), dict(state.z)
         clock = Clock(state.i, self._num_warmup)  # type: ignore[arg-type]
+        # The key stays as it is, and each iteration derives its own from its number.
         slice_key, general_key, forward_key, *sweep_keys = jax.random.split(
-            _iteration_key(state), 3 + len(plan.sweeps)
+            jax.random.fold_in(fast_key(state.rng_key), state.i), 3 + len(plan.sweeps)
         )
 
         def update(new: Values) -> None:
@@ -201,7 +203,7 @@ class GibbsWithinHMC(MCMCKernel):
             tuning.append(tuned)
         if plan.slices:
             update(with_stream(general.slice_scales, slice_key, program, plan, z))
-        adaptation = general.Adaptation(state.hmc_state, state.information)
+        adaptation = general.Adaptation(state.hmc_state, state.information, state.usual_log_precision)
         if plan.nuts or plan.flips:
             moved, adaptation = general.general_step(
                 general_key, program, plan, z, adaptation, clock, self._options
@@ -209,7 +211,7 @@ class GibbsWithinHMC(MCMCKernel):
             update(moved)
         if plan.forward:
             # Some of JAX's samplers, such as the Poisson, take only this generator.
-            key = _threefry(forward_key)
+            key = jax.random.wrap_key_data(jax.random.key_data(forward_key), impl="threefry2x32")
             drawn = program.run({name: z[name] for name in z if name not in plan.forward}, key).samples
             update({name: drawn[name]["value"] for name in plan.forward})
 
@@ -219,18 +221,6 @@ class GibbsWithinHMC(MCMCKernel):
         return state._replace(
             diverging=hmc.diverging, num_steps=hmc.num_steps.astype(jnp.int32), accept_prob=hmc.accept_prob
         )
-
-
-def _iteration_key(state: GibbsWithinHMCState) -> PRNGKeyArray:
-    """The state's key stays as it is, and each iteration derives its own from its number."""
-    # Before JAX 0.12 the faster generator does not compile under pmap.
-    parallel = jax.__version_info__ < (0, 12) and not jax.sharding.get_abstract_mesh().empty
-    key = fast_key(state.rng_key)
-    return jax.random.fold_in(_threefry(key) if parallel else key, state.i)
-
-
-def _threefry(key: PRNGKeyArray) -> PRNGKeyArray:
-    return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
 
 
 def _shapes(arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

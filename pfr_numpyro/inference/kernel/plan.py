@@ -121,7 +121,7 @@ def _slices(
 
 
 def _refuse_reweighted_priors(graph: Graph) -> None:
-    """A power of a Cauchy tail need not be integrable, and NumPyro would reweight the Jacobian too."""
+    """A power of a Cauchy tail need not be integrable, and a masked prior is flat."""
     reweighted = [
         name
         for name in graph.latent
