@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal, stats
 
-from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.posterior.factor_model import FactorModel, typical_factor_model
+from pfr_numpyro.posterior.diagnostics import _normal_scores, describe, mixing
+from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows, typical_factor_model
 from pfr_numpyro.posterior.mixture import NormalMixture
 from pfr_numpyro.priors.spectrum import SPARE_FACTORS, choose_n_factors
 
@@ -32,10 +32,27 @@ def test_mixing_agrees_with_arviz(memory):
 
 @quick
 @seeds
+def test_normal_scores_and_intervals_agree_with_scipy_and_numpy(seed):
+    rng = np.random.default_rng(seed)
+    size, unit = rng.integers(2, 70), 10 ** rng.uniform(-100, 100)
+    # Rounding makes ties, and zeros of both signs.
+    values = unit * np.array([rng.normal(size=size).round(digits) for digits in (0, 1, 9)])
+    expected = stats.norm.ppf((stats.rankdata(values, axis=1) - 3 / 8) / (size + 1 / 4))
+    np.testing.assert_allclose(_normal_scores(values)[0], expected, atol=1e-6)
+    expected = [values.mean(1), values.std(1), *np.quantile(values, [0.1, 0.9], axis=1)]
+    np.testing.assert_allclose(describe(values.T[None], 0.8), expected, atol=1e-12 * unit)
+
+
+@quick
+@seeds
 def test_mixture_quantiles_invert_the_distribution_function(seed):
     rng = np.random.default_rng(seed)
     unit, level = 10 ** rng.uniform(-20, 20), rng.uniform(0.001, 0.999)
-    mixture = NormalMixture(unit * rng.standard_cauchy((3, 40)), unit * rng.lognormal(size=(3, 40)))
+    # The rows run from all but normal to a scatter of separate peaks.
+    spread = np.logspace(-4, 3, 8)[:, None]
+    mixture = NormalMixture(
+        unit * spread * rng.standard_cauchy((8, 40)), unit * rng.lognormal(0, np.minimum(spread, 1), (8, 40))
+    )
     reached = stats.norm.cdf(mixture.quantile(level)[:, None], *mixture).mean(1)
     np.testing.assert_allclose(reached, level, atol=1e-9)
 
@@ -48,10 +65,13 @@ def test_gaps_are_conditioned_as_in_the_dense_normal(seed):
     model = FactorModel(rng.normal(size=(6, k)), rng.uniform(0.2, 2, 6), rng.normal(size=6))
     X, beta = np.where(rng.random((5, 6)) < 0.4, np.nan, rng.normal(size=(5, 6))), rng.normal(size=6)
     covariance = model.loadings @ model.loadings.T + np.diag(model.psi**2)
-    for row, filled, variance, scores in zip(X, *model.project(X, beta), model.scores(X), strict=True):
+    found = (model.fill(X), *model.project(SplitRows.of(X), beta), model.scores(X))
+    for row, filled, mean, variance, scores in zip(X, *found, strict=True):
         seen = ~np.isnan(row)
         gain = np.linalg.solve(covariance[seen][:, seen], covariance[seen]).T
         np.testing.assert_allclose(filled, model.x_mean + gain @ (row - model.x_mean)[seen], atol=1e-9)
+        assert mean == pytest.approx(filled @ beta, abs=1e-9)
+        np.testing.assert_allclose(model.scores(filled[None])[0], scores, atol=1e-9)
         assert variance == pytest.approx(beta @ (covariance - gain @ covariance[seen]) @ beta, abs=1e-9)
         weights = np.linalg.solve(covariance[seen][:, seen], model.loadings[seen])
         np.testing.assert_allclose(scores, (row - model.x_mean)[seen] @ weights, atol=1e-9)

@@ -7,7 +7,7 @@ import xarray as xr
 from jaxtyping import Float
 
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.posterior.factor_model import FactorModel
+from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows
 from pfr_numpyro.posterior.mixture import NormalMixture
 
 CELLS_AT_ONCE = 2**21
@@ -26,11 +26,10 @@ class Predictive:
     ) -> None:
         self.values = np.where(design.is_predictor | design.is_covariate, values, 0)
         self.gapped = np.isnan(self.values).any(axis=1)
-        self.design, self.coef, self.intercept, self.factor_draws = (
-            design,
-            coef,
-            intercept,
-            idata["factor_draws"],
+        self.design, self.coef, self.intercept = design, coef, intercept
+        self.factor_draws = idata["factor_draws"]
+        self.typical_model = FactorModel(
+            *(idata["factor_model"][name].values for name in FactorModel._fields)
         )
         posterior = idata["posterior"]
         self.betas = posterior["beta"].values.reshape(-1, len(coef))
@@ -72,17 +71,15 @@ class Predictive:
         draws = by_chain[:, kept["snapshot"].values].ravel()
         slopes = self.betas[draws][:, role] * design.scale[role]
         arrays = [kept[name].values for name in FactorModel._fields]
-        effects, variances = np.empty((2, len(rows), len(draws)))
-        typical = np.zeros_like(predictors)
+        split, moments = SplitRows.of(predictors), np.empty((2, len(rows), len(draws)))
         for index, place in enumerate(np.ndindex(arrays[0].shape[:2])):
             model = FactorModel(*(array[place].astype(float) for array in arrays))
-            filled, variances[:, index] = model.project(predictors, slopes[index])
-            effects[:, index] = filled @ slopes[index]
-            typical += filled / len(draws)
+            moments[..., index] = model.project(split, slopes[index])
+        effects, variances = moments
 
         # These few draws supply only the spread and the gaps' effect. The level comes from all draws, so
         # that a gap in an unimportant column leaves the prediction where it was.
-        rows = rows.copy()
+        typical, rows = self.typical_model.fill(predictors), rows.copy()
         rows[:, role] = design.center[role] + typical * design.scale[role]
         at_typical = self.intercepts[draws] + rows @ self.betas[draws].T
         level = self.intercept + rows @ self.coef - at_typical.mean(axis=1)

@@ -5,15 +5,16 @@ ArviZ computes the same numbers one quantity at a time, which would outlast the 
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from joblib import cpu_count
 from scipy import fft, special
 
-BLOCK = 64
+BLOCK = 32
 MIN_DRAWS = 8
 MAX_R_HAT = 1.05
 MIN_ESS = 100
@@ -77,38 +78,54 @@ def _by_quantity(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.nd
 
 
 def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.ndarray, "2 quantity"]:
-    n = draws.shape[1] // 2
-    halves = np.concatenate([draws[:, :n], draws[:, -n:]]).transpose(2, 0, 1)
-    z = _normal_scores(halves.reshape(len(halves), -1)).reshape(halves.shape)
+    chains, n = 2 * len(draws), draws.shape[1] // 2
+    z, varies = _normal_scores(_by_quantity(np.concatenate([draws[:, :n], draws[:, -n:]])))
+    z, total = z.reshape(len(z), chains, n), chains * n
     means = z.mean(-1)
+    z -= means[..., None]
     size = fft.next_fast_len(2 * n, real=True)
-    spectrum = fft.rfft(z - means[..., None], size)
-    autocovariance = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(1), size)[:, :n] / n
+    parts = fft.rfft(z, size).view(np.float32)
+    squares = np.einsum("qcf,qcf->qf", parts, parts)
+    autocovariance = fft.irfft(squares[:, ::2] + squares[:, 1::2], size)[:, :n] / total
     within = autocovariance[:, 0] * n / (n - 1)
     pooled = autocovariance[:, 0] + means.var(1, ddof=1)
-    total = z[0].size
     with np.errstate(divide="ignore", invalid="ignore"):
         time = _autocorrelation_time(1 - (within[:, None] - autocovariance) / pooled[:, None])
         result = np.array([np.sqrt(pooled / within), total / np.maximum(time, 1 / np.log10(total))])
-    return np.where(np.ptp(z, axis=(1, 2)) > 0, result, np.nan)
+    return np.where(varies, result, np.nan)
 
 
-def _normal_scores(values: Float[np.ndarray, "quantity draw"]) -> Float[np.ndarray, "quantity draw"]:
-    """Replace values by the normal quantiles of their ranks. Ties share their mean rank."""
-    values = np.ascontiguousarray(values)
+def _normal_scores(
+    values: Float[np.ndarray, "quantity draw"],
+) -> tuple[Float[np.ndarray, "quantity draw"], Bool[np.ndarray, " quantity"]]:
+    """The normal quantiles of the values' ranks, and which quantities vary. Ties share their mean rank.
+
+    Each value becomes an integer in the same order, whose last bits give way to its position. Sorting
+    those is several times faster than an argsort. Values that agree to ten digits or so then tie.
+    """
     size = values.shape[1]
-    order = values.argsort(axis=1)
-    by_half_rank = special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4)).astype(np.float32)
-    tied = np.diff(np.take_along_axis(values, order, 1)) == 0
-    position = np.arange(size)
-    first = last = position[None]
-    if tied.any():
-        first = np.maximum.accumulate(np.where(np.pad(tied, ((0, 0), (1, 0))), 0, position), axis=1)
-        ends = np.where(np.pad(tied, ((0, 0), (0, 1))), size, position)
-        last = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1]
-    scores = np.empty(values.shape, np.float32)
-    np.put_along_axis(scores, order, by_half_rank[first + last], 1)
-    return scores
+    last_bits = (1 << (size - 1).bit_length()) - 1
+    keys = np.add(values, 0.0, dtype=float).view(np.int64)  # the sum turns -0.0 into 0.0
+    keys ^= (keys >> 63) & np.iinfo(np.int64).max
+    keys &= ~last_bits
+    keys |= np.arange(size)
+    keys.sort(axis=1)
+    order = keys & last_bits
+    keys ^= order
+    by_half_rank = _half_rank_scores(size)
+    scores, tied = np.empty(values.shape, np.float32), keys[:, 1:] == keys[:, :-1]
+    for row, ties, places in zip(scores, tied, order, strict=True):
+        if ties.any():
+            edges = np.flatnonzero(np.concatenate([[True], ~ties, [True]]))
+            row[places] = by_half_rank[edges[:-1] + edges[1:] - 1].repeat(edges[1:] - edges[:-1])
+        else:
+            row[places] = by_half_rank[::2]
+    return scores, keys[:, 0] != keys[:, -1]
+
+
+@lru_cache(maxsize=1)
+def _half_rank_scores(size: int) -> Float[np.ndarray, " 2*size-1"]:
+    return special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4)).astype(np.float32)
 
 
 def _autocorrelation_time(rho: Float[np.ndarray, "quantity lag"]) -> Float[np.ndarray, " quantity"]:

@@ -9,7 +9,21 @@ from scipy.special import stdtrit
 from pfr_numpyro.priors.spectrum import principal_scores, residual_scale
 
 FOLDS = 10
+PRODUCTS_AT_ONCE = 2**20
 GROSS_OUTLIER = 9  # median absolute deviations: six standard deviations of a normal
+
+
+class SplitRows(NamedTuple):
+    """Rows with zero for each gap, and masks as numbers: made once, they serve every draw's products."""
+
+    values: Float[np.ndarray, "n p"]
+    observed: Float[np.ndarray, "n p"]
+    gaps: Float[np.ndarray, "n p"]
+
+    @classmethod
+    def of(cls, X: Float[np.ndarray, "n p"]) -> "SplitRows":
+        gaps = np.isnan(X)
+        return cls(np.where(gaps, 0, X), 1.0 * ~gaps, 1.0 * gaps)
 
 
 class FactorModel(NamedTuple):
@@ -19,32 +33,40 @@ class FactorModel(NamedTuple):
     psi: Float[np.ndarray, " p"]
     x_mean: Float[np.ndarray, " p"]
 
-    def score_precision(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "#n k k"]:
-        """The precision of each row's scores, given its observed entries."""
-        whitened, observed = self.loadings / self.psi[:, None], ~np.isnan(X)
-        identity = np.eye(whitened.shape[1])
-        if observed.all():
-            return (identity + whitened.T @ whitened)[None]
-        rows = [(observed @ (whitened * column[:, None])) for column in whitened.T]
-        return identity + np.reshape(rows, (len(identity), len(X), len(identity))).swapaxes(0, 1)
-
-    def scores(
-        self, X: Float[np.ndarray, "n p"], precision: np.ndarray | None = None
-    ) -> Float[np.ndarray, "n k"]:
+    def scores(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n k"]:
         """E(f | x)."""
-        precision = self.score_precision(X) if precision is None else precision
-        linear = np.nan_to_num((X - self.x_mean) / self.psi**2, copy=False) @ self.loadings
-        return (np.linalg.inv(precision) @ linear[..., None])[..., 0]
+        if np.isnan(X).any():
+            precision, linear = self._information(SplitRows.of(X))
+            return np.linalg.solve(precision, linear[..., None])[..., 0]
+        weighted = self.loadings / self.psi[:, None] ** 2
+        precision = np.eye(weighted.shape[1]) + self.loadings.T @ weighted
+        return np.linalg.solve(precision, ((X - self.x_mean) @ weighted).T).T
 
-    def project(
-        self, X: Float[np.ndarray, "n p"], beta: Float[np.ndarray, " p"]
-    ) -> tuple[Float[np.ndarray, "n p"], Float[np.ndarray, " n"]]:
-        """X with each gap's conditional mean, and the variance that the gaps leave in xᵀβ."""
-        gaps, precision = np.isnan(X), self.score_precision(X)
-        filled = np.where(gaps, self.x_mean + self.scores(X, precision) @ self.loadings.T, X)
-        exposure = gaps @ (beta[:, None] * self.loadings)
-        shared = (exposure * np.linalg.solve(precision, exposure[..., None])[..., 0]).sum(1)
-        return filled, shared + gaps @ (beta * self.psi) ** 2
+    def fill(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n p"]:
+        """X with each gap's conditional mean."""
+        gaps = np.isnan(X)
+        return np.where(gaps, self.x_mean + self.scores(X) @ self.loadings.T, X) if gaps.any() else X
+
+    def project(self, rows: SplitRows, beta: Float[np.ndarray, " p"]) -> Float[np.ndarray, "2 n"]:
+        """The mean and variance of xᵀβ, given each row's observed entries."""
+        precision, linear = self._information(rows)
+        terms = np.vstack([beta * self.x_mean, (beta * self.psi) ** 2, beta * self.loadings.T])
+        sums = rows.gaps @ terms.T
+        exposure = sums[:, 2:]
+        solved = np.linalg.solve(precision, exposure[..., None])[..., 0]
+        mean = rows.values @ beta + sums[:, 0] + np.vecdot(solved, linear)
+        return np.array([mean, sums[:, 1] + np.vecdot(solved, exposure)])
+
+    def _information(self, rows: SplitRows) -> tuple[Float[np.ndarray, "n k k"], Float[np.ndarray, "n k"]]:
+        """The precision and linear term of each row's scores, given its observed entries."""
+        (n, p), k = rows.values.shape, self.loadings.shape[1]
+        whitened = np.ascontiguousarray(self.loadings.T) / self.psi
+        precision, pairs = np.empty((n, k, k)), np.array(np.triu_indices(k))
+        for left, right in np.array_split(pairs, pairs.shape[1] * p // PRODUCTS_AT_ONCE + 1, axis=1):
+            sums = rows.observed @ (whitened[left] * whitened[right]).T
+            precision[:, left, right] = precision[:, right, left] = sums
+        weighted = whitened / self.psi
+        return np.eye(k) + precision, rows.values @ weighted.T - rows.observed @ (weighted * self.x_mean).T
 
     def distances(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n 2"]:
         """The length of each row's scores, and the root mean square of its standardised residuals."""
@@ -85,7 +107,7 @@ def held_out_distances(
     A row lies far closer to a model that was fitted to it than a new row does, so limits that were
     read from the fit itself would flag most new rows.
     """
-    filled = model.project(X, np.zeros(X.shape[1]))[0] if np.isnan(X).any() else X
+    filled = model.fill(X)
     distances = np.zeros((len(X), 2))
     folds = np.arange(len(X)) % FOLDS
     for fold in np.unique(folds) if X.size else ():

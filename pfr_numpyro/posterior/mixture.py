@@ -7,6 +7,9 @@ from jaxtyping import Float
 from scipy.optimize.elementwise import find_root
 from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
+HALLEY_STEPS = 5
+TOLERANCE = 1e-11
+
 
 class NormalMixture(NamedTuple):
     means: Float[np.ndarray, "row draw"]
@@ -19,14 +22,38 @@ class NormalMixture(NamedTuple):
         return np.sqrt(self.means.var(axis=1) + (self.sds**2).mean(axis=1))
 
     def quantile(self, level: float) -> Float[np.ndarray, " row"]:
-        """The root of the distribution function, which the components' own quantiles bracket."""
+        """The root of the distribution function.
+
+        Most mixtures are so near to normal that Halley's method, from the normal's quantile, needs two
+        steps. Rows that it has not settled go to a slower method that cannot fail.
+        """
+        values, rows, left = self.mean() + ndtri(level) * self.std(), np.arange(len(self.means)), self
+        with np.errstate(all="ignore"):
+            for _ in range(HALLEY_STEPS):
+                z = (values[rows, None] - left.means) / left.sds
+                excess = ndtr(z).mean(axis=1) - level
+                unsettled = ~(np.abs(excess) <= TOLERANCE)
+                if not unsettled.all():
+                    rows, z, excess = rows[unsettled], z[unsettled], excess[unsettled]
+                    left = NormalMixture(left.means[unsettled], left.sds[unsettled])
+                if not len(rows):
+                    return values
+                densities = np.exp(-(z**2) / 2) / left.sds
+                slope = densities.mean(axis=1) / np.sqrt(2 * np.pi)
+                bend = -np.vecdot(densities, z / left.sds) / densities.sum(axis=1)
+                values[rows] -= excess / (slope - excess * bend / 2)
+        values[rows] = left._bracketed_quantile(level)
+        return values
+
+    def _bracketed_quantile(self, level: float) -> Float[np.ndarray, " row"]:
+        """The components' own quantiles bracket the mixture's."""
 
         def excess(value: np.ndarray, row: np.ndarray) -> np.ndarray:
             return ndtr((value[:, None] - self.means[row]) / self.sds[row]).mean(axis=1) - level
 
         own, margin = self.means + ndtri(level) * self.sds, self.sds.max(axis=1) / 100
         bracket = (own.min(axis=1) - margin, own.max(axis=1) + margin)
-        return find_root(excess, bracket, args=(np.arange(len(own)),), tolerances={"fatol": 1e-11}).x
+        return find_root(excess, bracket, args=(np.arange(len(own)),), tolerances={"fatol": TOLERANCE}).x
 
     def log_sign_probabilities(self) -> Float[np.ndarray, "row 2"]:
         """log P(y < 0) and log P(y > 0), each accurate in its own tail."""
