@@ -16,8 +16,8 @@ DESIGNS = {
 }
 METHODS = {
     "default": {},
-    "paper's prior, k = 3": {"prior": "paper", "n_factors": 3},
-    "horseshoe": {"n_factors": 0},
+    "paper's prior, k = 3": {"prior": "paper", "n_factors": 3, "thinning": 1},
+    "horseshoe": {"n_factors": 0, "thinning": 1},
 }
 PUBLISHED = {
     ("case one", "paper's prior, k = 3"): 1.31,

@@ -9,6 +9,7 @@ STRAWDERMAN_BERGER = 1.0
 # A pole at zero lets a term that the data do not need switch itself off.
 SWITCHABLE = 0.25
 PROBIT_MIN_NOISE = 0.3
+PROBIT_LOCAL_BOUND = 5.0
 
 
 class ScalePrior(NamedTuple):
@@ -32,7 +33,8 @@ class RegressionPrior:
         The least noise standard deviation of a predictor, as a share of the median residual standard
         deviation of a rank-k SVD.
     min_noise
-        The least noise standard deviation of y and of any predictor, whatever the data.
+        The least noise standard deviation of any predictor, whatever the data, and a third of y's.
+        In float32 it is at least 0.01.
     max_effect
         For a probit only: about the largest standard deviation that one term may give the latent
         response. Separable classes put no upper limit on the coefficients, so the prior must.
@@ -67,7 +69,7 @@ class RegressionPrior:
             resolved = cls("paper", noise_floor=0.0, min_noise=0.0) if prior == "paper" else cls()
         else:
             raise ValueError(f'prior must be "default", "paper" or a RegressionPrior, not {prior!r}.')
-        if dtype == "float32" and resolved.min_noise:
+        if dtype == "float32":
             resolved = replace(resolved, min_noise=max(resolved.min_noise, 1e-2))
         return replace(resolved, location_scale=min(resolved.location_scale, 5.0)) if binary else resolved
 
@@ -76,15 +78,20 @@ class RegressionPrior:
         return self.family == "paper"
 
     def local_scale(self, size: int, binary: bool) -> ScalePrior:
-        """The local scales of a horseshoe on ``size`` of y's coefficients."""
-        return ScalePrior(HALF_CAUCHY, high=max(size / 2, 5.0) if binary else math.inf)
+        """The local scales of the horseshoe on ``size`` direct effects."""
+        return ScalePrior(HALF_CAUCHY, high=max(size / 2, PROBIT_LOCAL_BOUND) if binary else math.inf)
+
+    def theta_local_scale(self, binary: bool) -> ScalePrior:
+        """The local scales of the factors' effects."""
+        return ScalePrior(HALF_CAUCHY, high=PROBIT_LOCAL_BOUND if binary else math.inf)
 
     def global_scales(self, n_features: int, n_factors: int, binary: bool) -> dict[str, ScalePrior]:
         """The global scales of y's regression, by site name. Without factors it is a plain horseshoe."""
         most = self.max_effect if binary else math.inf
         largest_local = self.local_scale(n_features, binary=True).high
+        # σ has a higher floor than ψ, below which a float32 cannot resolve a large effect.
         scales = {
-            "sigma": ScalePrior(STRAWDERMAN_BERGER, PROBIT_MIN_NOISE if binary else self.min_noise, most),
+            "sigma": ScalePrior(STRAWDERMAN_BERGER, PROBIT_MIN_NOISE if binary else 3 * self.min_noise, most),
             "direct_scale": ScalePrior(HALF_CAUCHY, high=most / largest_local),
         }
         if n_factors and not self.is_paper:

@@ -71,8 +71,7 @@ class SparsePrior(RegressionPrior):
             return scales
         slab = ScalePrior(HALF_CAUCHY, LEAST_EFFECT_SCALE, self.max_effect / 2 if binary else math.inf)
         # Only ratios to σ matter in a probit, so a large σ would shrink the slabs past their bound.
-        # Otherwise σ has a higher floor than ψ, below which a float32 cannot resolve a large effect.
-        sigma = scales["sigma"]._replace(**({"high": 1.0} if binary else {"low": 3 * self.min_noise}))
+        sigma = scales["sigma"]._replace(high=1.0) if binary else scales["sigma"]
         scales = {"sigma": sigma, "direct_scale": slab}
         # Scores and y have unit variance, which limits θ. Effects of collinear predictors can be far larger.
         return scales | {"theta_scale": slab if binary else slab._replace(high=1.0)} if n_factors else scales

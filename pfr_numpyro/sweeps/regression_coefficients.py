@@ -27,16 +27,15 @@ TARGET_ACCEPTANCE = 0.35
 RELOCATIONS = 4
 # A local scale counts as large above p over this, which about six half-Cauchy scales exceed.
 LARGE_SCALES = 10
-LATENT_PASSES = 2
 
 
 def scale_moves(count: int, binary: bool) -> Float[np.ndarray, "m count+1"]:
     """The directions of the Metropolis steps: each scale alone and, for a probit, two stretches.
 
-    A probit's latent response is stretched alone, and together with all the scales.
+    A probit's latent response is stretched together with σ, and together with all the scales.
     """
     moves = np.eye(count + 1)
-    return np.vstack([moves, np.ones(count + 1)]) if binary else moves[:-1]
+    return np.vstack([moves[:-1], moves[0] + moves[-1], np.ones(count + 1)]) if binary else moves[:-1]
 
 
 def untuned_steps(count: int, binary: bool) -> Float[np.ndarray, " m"]:
@@ -126,7 +125,7 @@ def update_collapsed(
         state = state._replace(latent_y=stretch * response(state, data))
         system = system._replace(response=stretch * system.response)
         if not columns.tall:
-            latent, factors = update_collapsed_latents(stream, system, factors, data.y, LATENT_PASSES)
+            latent, factors = update_collapsed_latents(stream, system, factors, data.y)
             state, system = state._replace(latent_y=latent), system._replace(response=latent)
 
     alpha = block.draw_covariate_effects(stream.normal(len(state.alpha)), factors)
@@ -185,7 +184,7 @@ def update_coefficients(
         stream,
         jnp.concatenate([local, state.theta_local_scale]),
         jnp.concatenate([direct / omega, theta / spread]),
-        np.repeat([prior.local_scale(size, binary).high for size in (p, k)], [p, k]),
+        np.repeat([prior.local_scale(p, binary).high, prior.theta_local_scale(binary).high], [p, k]),
     )
     return state._replace(
         direct=direct,

@@ -9,6 +9,8 @@ from jaxtyping import Float
 from pfr_numpyro.updates.regression_block import Collapsed, Factorization
 from pfr_numpyro.updates.stream import Stream
 
+TURNS = 32
+
 
 def signed_normal(
     uniform: Float[Array, "*batch"], mean: Float[Array, "*batch"], scale: Array, sign: Float[Array, "*batch"]
@@ -22,8 +24,35 @@ def signed_normal(
     return sign * scale * jnp.maximum(z - bound, jnp.finfo(tail.dtype).eps)
 
 
+def turn_latents(
+    stream: Stream, system: Collapsed, root: Float[Array, "n n"], signs: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """Move all latent responses at once, along ellipses through draws from their normal distribution.
+
+    Each move is uniform on the arc that keeps every sign (Gessner, Kanjilal and Hennig 2020). Where a
+    few directions dwarf the noise, these go much further than updates of one response at a time.
+    """
+    n, c = system.covariates.shape
+    draws = (
+        stream.normal(TURNS, n) @ root.T
+        + system.location_scale * stream.normal(TURNS, c) @ system.covariates.T
+    )
+
+    def turn(centered: Array, inputs: tuple[Array, Array]) -> tuple[Array, None]:
+        draw, uniform = inputs
+        middle = jnp.arctan2(signs * draw, signs * centered)
+        cosine = -signs * system.offset / jnp.hypot(centered, draw)
+        half_width = jnp.where((signs != 0) & (cosine > -1), jnp.arccos(jnp.clip(cosine, -1, 1)), jnp.inf)
+        low, high = (middle - half_width).max(), (middle + half_width).min()
+        angle = jnp.where(jnp.isfinite(low), low + uniform * (high - low), 2 * jnp.pi * uniform)
+        return centered * jnp.cos(angle) + draw * jnp.sin(angle), None
+
+    inputs = (draws * jnp.abs(signs), stream.uniform(TURNS))
+    return system.offset + lax.scan(turn, system.response - system.offset, inputs)[0]
+
+
 def update_collapsed_latents(
-    stream: Stream, system: Collapsed, factors: Factorization, signs: Float[Array, " n"], passes: int
+    stream: Stream, system: Collapsed, factors: Factorization, signs: Float[Array, " n"]
 ) -> tuple[Float[Array, " n"], Factorization]:
     """Each latent response given the others, with every coefficient integrated out. Sign 0 stays 0.
 
@@ -33,13 +62,12 @@ def update_collapsed_latents(
     inverse = cho_solve((factors.root, True), jnp.eye(n))
     pulled = solve_triangular(factors.covariate_root, system.covariates.T @ inverse, lower=True)
     precision = inverse - pulled.T @ pulled
-    uniforms = stream.uniform(passes * n)
+    uniforms = stream.uniform(n)
 
-    def update(step: Array, latent: Array) -> Array:
-        row = step % n
+    def update(row: Array, latent: Array) -> Array:
         variance = 1 / precision[row, row]
         mean = latent[row] - variance * precision[row] @ (latent - system.offset)
-        return latent.at[row].set(signed_normal(uniforms[step], mean, jnp.sqrt(variance), signs[row]))
+        return latent.at[row].set(signed_normal(uniforms[row], mean, jnp.sqrt(variance), signs[row]))
 
-    latent = lax.fori_loop(0, passes * n, update, system.response)
+    latent = lax.fori_loop(0, n, update, turn_latents(stream, system, factors.root, signs))
     return latent, factors._replace(covariate_whitened=pulled @ (latent - system.offset))
