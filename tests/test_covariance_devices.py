@@ -13,6 +13,9 @@ from numpy.testing import assert_allclose
 
 from pfr_numpyro import FactorCovariance, datasets, load
 from pfr_numpyro.inference import runner
+from pfr_numpyro.inference.stores import first_job
+from pfr_numpyro.sweeps.protocol import Clock
+from pfr_numpyro.sweeps.shards import Peers
 from tests.covariance_support import watch_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")
@@ -68,6 +71,23 @@ def assert_same_draws(path, rho):
         found, wanted = load(path), FactorCovariance(rho=rho, **SETTINGS).fit(make_data())
     for name, draws in wanted.idata_["posterior"].data_vars.items():
         assert_allclose(found.idata_["posterior"][name], draws, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("p", [23, 230])
+def test_what_crosses_shards_is_as_documented_whatever_p(p):
+    n, k, sizes = 12, 4, []
+    X = np.random.default_rng(0).standard_normal((n, p))
+    job = first_job(lambda: FactorCovariance(k, **SETTINGS).fit(X))
+    total = Peers.total
+
+    def counted(peers, tree):
+        sizes.append(sum(leaf.size for leaf in jax.tree.leaves(tree)))
+        return total(peers, tree)
+
+    with runner.numerics("float64"), mock.patch.object(Peers, "total", counted):
+        jax.eval_shape(job.sampler.sweep, jax.random.key(0), job.states[0], job.data, Clock(0, 0))
+    # The shear is traced once, and run three times.
+    assert sizes == [n * k + k * k, 3 * k, 2, 2 * (k + 1), k + 1]
 
 
 def test_three_devices_give_the_draws_of_one(tmp_path):

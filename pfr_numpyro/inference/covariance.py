@@ -90,7 +90,7 @@ def starting_sites(
     p, rank = len(spectral.mean), min(spectral.rank, truncation)
     noise_scale = np.sqrt(spectral.noise_variance)
     loadings = 0.1 / math.sqrt(p) * noise_scale * rng.standard_normal((truncation, p))
-    clear, scores = spectral.loadings[:rank], np.zeros((len(spectral.scores), truncation))
+    clear, scores = spectral.loadings[:rank], rng.standard_normal((len(spectral.scores), truncation))
     rotation = varimax(clear) if sparse else np.linalg.eigh(clear @ clear.T)[1].T
     loadings[:rank], scores[:, :rank] = rotation @ clear, spectral.scores[:, :rank] @ rotation.T
     weak = spectral.loadings[rank:truncation]
@@ -146,7 +146,7 @@ class CovarianceRunner:
         self.n_shards = min(job.n_shards, self.p)
         self.limit = most_automatic_factors(self.n, self.p) if job.n_factors is None else job.n_factors
         self.mesh = mesh = shard_mesh(self.n_shards)
-        self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState(SHARED, SPLIT))
+        self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState._make((SHARED, SPLIT)))
         require_same_input(X, repr(dataclasses.replace(job, progress_bar=None)), mesh)
         self.seed = np.random.SeedSequence(self.agreed(seed.generate_state(4)))
         shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
@@ -171,7 +171,9 @@ class CovarianceRunner:
 
     def _restart_if_misfit(self) -> bool:
         """Under the model, a posterior draw of the scores is as independent as a draw from their prior."""
-        p_values = [independence_p_value(shared.scores[: shared.truncation]) for shared, _ in self.states]
+        p_values = [
+            independence_p_value(np.asarray(shared.scores[: shared.truncation])) for shared, _ in self.states
+        ]
         if not self.agreed(min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level):
             return False
         self.prior = self.prior.with_normal_loadings()
@@ -185,9 +187,14 @@ class CovarianceRunner:
         draw_bytes = 4 * self.partition.columns.size * (len(states[0].shared.log_tau) + 2)
         room = max(1, int(self.job.max_draw_bytes / (draw_bytes * self.job.num_chains)))
         schedule = Schedule(0, self.job.num_samples, thinning, room)
-        run = self._run(states, schedule)
-        self.states, kept = run.states, run.snapshots
-        rho = run.draws["rho"][:, schedule.snapshot_draws]
+        draws = schedule.snapshot_draws
+        if self.sampler.records_whole_draws(states[0]):
+            run = self._run(states, Schedule(0, len(draws), thinning * draws.step))
+            kept = run.draws
+        else:
+            run = self._run(states, schedule)
+            kept = {**run.snapshots, "rho": run.draws["rho"][:, draws]}
+        self.states = run.states
         if self._restart_if_misfit():
             del run, kept
             return self.sample(thinning)
@@ -196,7 +203,7 @@ class CovarianceRunner:
             kept["loadings"][..., :truncation, :],
             kept["mean"],
             kept["noise_variance"],
-            rho,
+            kept["rho"],
             self.prior,
         )
 

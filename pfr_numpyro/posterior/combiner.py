@@ -46,7 +46,7 @@ def shard_tree(
 
 def split_shards(tree: xr.DataTree) -> list[xr.DataTree]:
     """A fit's ``idata_`` as one tree for each shard."""
-    shard = tree["constant_data"]["shard"].values
+    shard = tree["constant_data"].dataset["shard"].values
     groups = {name: tree[name].to_dataset() for name in ("posterior", "constant_data")}
     return [
         xr.DataTree.from_dict({name: group.isel(feature=shard == label) for name, group in groups.items()})
@@ -58,7 +58,7 @@ def combine_shards(trees: Sequence[xr.DataTree]) -> CovariancePosterior:
     """Join the trees of one run's shards, given in any order, into the posterior of the whole Σ."""
     if not len(trees):
         raise ValueError("There are no shards to combine.")
-    draws = [tree["posterior"] for tree in trees]
+    draws = [tree["posterior"].dataset for tree in trees]
     rho = draws[0]["rho"].values
     if any(
         not np.array_equal(part["rho"], rho) or part.sizes["factor"] != draws[0].sizes["factor"]
@@ -69,13 +69,13 @@ def combine_shards(trees: Sequence[xr.DataTree]) -> CovariancePosterior:
         )
     if len({part.attrs.get("run") for part in draws}) > 1:
         raise ValueError("These shards come from different runs, so their factors do not correspond.")
-    positions = [tree["constant_data"]["position"].values for tree in trees]
+    positions = [tree["constant_data"].dataset["position"].values for tree in trees]
     every = np.sort(np.concatenate(positions))
     if not np.array_equal(every, np.arange(draws[0].attrs.get("n_features", len(every)))):
         raise ValueError("The shards must hold every variable once: a shard is missing or repeated.")
 
     def join(group: str, name: str) -> np.ndarray:
-        return _interleave([tree[group][name].values for tree in trees], positions)
+        return _interleave([tree[group].dataset[name].values for tree in trees], positions)
 
     facts = {name: join("constant_data", name) for name in (*COLUMN_FACTS, "feature")}
     loadings, mean, noise_variance = (join("posterior", name) for name in DRAW_DIMS)

@@ -43,7 +43,7 @@ class CovariancePosterior:
 
     def __init__(self, tree: xr.DataTree) -> None:
         self.tree = tree
-        draws, facts = tree["posterior"], tree["constant_data"]
+        draws, facts = tree["posterior"].dataset, tree["constant_data"].dataset
         self.center, self.scale, self.shard = (facts[name].values for name in ("center", "scale", "shard"))
         self.draw_shape, self.n_features = draws["rho"].shape, len(self.scale)
         self.rho, self.scaled_loadings, self.scaled_mean, self.scaled_noise_variance = (
@@ -88,7 +88,8 @@ class CovariancePosterior:
     def multiply(self, vectors: Any) -> Float[np.ndarray, "*m p"]:
         """Σ v."""
         scaled = self._vectors(vectors) * self.scale
-        return sum(draw.multiply(scaled) for draw in self._draws()) * self.scale / len(self.rho)
+        total = sum((draw.multiply(scaled) for draw in self._draws()), np.zeros(scaled.shape))
+        return total * self.scale / len(self.rho)
 
     def multiply_draws(self, vectors: Any) -> Float[np.ndarray, "chain draw *m p"]:
         scaled = self._vectors(vectors) * self.scale
@@ -114,9 +115,8 @@ class CovariancePosterior:
     def log_density(self, X: Any) -> Float[np.ndarray, " m"]:
         """The normal log density of each row's observed entries, leaving out constant variables."""
         rows = self.deviations(X)
-        return -sum(self._point.distances(rows)) / 2 - ~np.isnan(rows) @ (
-            (self.shard >= 0) * np.log(self.scale)
-        )
+        squares, log_sizes = self._point.distances(rows)
+        return -(squares + log_sizes) / 2 - ~np.isnan(rows) @ ((self.shard >= 0) * np.log(self.scale))
 
     def deviations(self, X: Any) -> Float[np.ndarray, "m p"]:
         """Rows less the location, on the model's scale."""
@@ -140,7 +140,7 @@ class CovariancePosterior:
     @cached_property
     def location(self) -> Float[np.ndarray, " p"]:
         """The posterior mean of the means. For a column without gaps that is exactly the sample mean."""
-        complete = self.tree["constant_data"]["complete"].values
+        complete = self.tree["constant_data"].dataset["complete"].values
         return self.center + self.scale * np.where(complete, 0, self.scaled_mean.mean(axis=0, dtype=float))
 
     @cached_property

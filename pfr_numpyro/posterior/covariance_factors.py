@@ -32,7 +32,7 @@ def count_each_draw(
             return int((np.abs(loadings).max(axis=1) >= threshold).sum())
         varies = noise_variance > 0
         whitened = loadings / np.sqrt(np.where(varies, noise_variance, 1))
-        return max(count_factors(whitened[:, block], n, varies[block].sum()) for block in blocks)
+        return max(count_factors(whitened[:, block], n, int(varies[block].sum())) for block in blocks)
 
     counts = list(map(count, posterior.scaled_loadings, posterior.scaled_noise_variance))
     return np.reshape(counts, posterior.draw_shape)

@@ -89,7 +89,7 @@ class FactoredCovariance:
         gaps = np.isnan(rows) & (self._weights > 0)
         filled, log_determinants = np.nan_to_num(rows), np.full(len(rows), self.log_determinant)
         patterns: dict[bytes, list[int]] = {}
-        for row in np.flatnonzero(gaps.any(axis=1)):
+        for row in np.flatnonzero(gaps.any(axis=1)).tolist():
             patterns.setdefault(gaps[row].tobytes(), []).append(row)
         for members in patterns.values():
             gap = gaps[members[0]]

@@ -24,6 +24,7 @@ from pfr_numpyro.updates.pool import draw_pool
 from pfr_numpyro.updates.random import try_gamma
 from pfr_numpyro.updates.scores import solve_scores
 
+SMALL_DRAW = 2**16
 SHEARS = 3
 ROTATION_ROUNDS = 8
 ADAPTATION_PROBABILITY = math.exp(-1)
@@ -67,7 +68,8 @@ class CovarianceSampler:
     ) -> CovarianceState:
         def program(peers: Peers, common: tuple, own: tuple[Local, Columns]) -> tuple[Shared, Local]:
             (key, shared, clock), (local, columns) = common, own
-            noise = self._draw_noise(key, peers, *shared.scores.shape, len(columns.real))
+            k, n = shared.scores.shape
+            noise = self._draw_noise(key, peers, k, n, len(columns.real))
             shared, local = self._sweep_shard(peers, noise, shared, local, columns)
             if self.adapt_truncation:
                 return self._adapt(peers, noise, shared, local, clock)
@@ -77,20 +79,17 @@ class CovarianceSampler:
             *over_shards(program, (key, state.shared, clock), (state.local, data), self.mesh)
         )
 
+    def records_whole_draws(self, state: CovarianceState) -> bool:
+        """Small draws are collected inside the compiled loop. Large ones leave it as snapshots."""
+        return self.mesh is None and state.local.coefficients.size <= SMALL_DRAW
+
     def record(self, state: CovarianceState, data: Columns) -> dict[str, Array]:
-        shared = state.shared
         # A non-finite value anywhere reaches the scores within a sweep, and the runner then stops.
-        return {"rho": shared.rho, "noise_rate": shared.noise_rate, "score_power": (shared.scores**2).sum()}
+        scalars = {"rho": state.shared.rho, "score_power": (state.shared.scores**2).sum()}
+        return scalars | (_kept(state.local) if self.records_whole_draws(state) else {})
 
     def snapshot(self, state: CovarianceState, data: Columns) -> dict[str, Array]:
-        """Single precision is far finer than the Monte Carlo error, and halves the largest array."""
-        shared, local = state
-        return {
-            "loadings": local.coefficients[:, 1:].astype(jnp.float32),
-            "mean": local.coefficients[:, 0].astype(jnp.float32),
-            "noise_variance": (1 / local.noise_precision).astype(jnp.float32),
-            "log_tau": shared.log_tau,
-        }
+        return {} if self.records_whole_draws(state) else _kept(state.local)
 
     def _draw_noise(self, key: PRNGKeyArray, peers: Peers, k: int, n: int, width: int) -> Noise:
         """Every shard draws the same shared numbers, and its own local ones."""
@@ -250,8 +249,8 @@ class CovarianceSampler:
         self, peers: Peers, noise: Noise, shared: Shared, local: Local, clock: Clock
     ) -> tuple[Shared, Local]:
         """The published rule: now and then drop the redundant factors or, if there are none, add one."""
-        k = len(shared.log_tau)
-        needed = peers.total((abs(local.coefficients[1:]) >= self.prior.redundancy_threshold).sum(1)) > 0
+        k, threshold = len(shared.log_tau), self.prior.redundancy_threshold or 0.0
+        needed = peers.total((abs(local.coefficients[1:]) >= threshold).sum(1)) > 0
         chance, uniform = noise.uniform["adapt"]
         now = clock.warming_up & (chance < ADAPTATION_PROBABILITY)
         needed = jnp.where(
@@ -275,6 +274,16 @@ class CovarianceSampler:
                 None if local.scores is None else local.scores[order],
             ),
         )
+
+
+def _kept(local: Local) -> dict[str, Array]:
+    """Single precision is far finer than the Monte Carlo error, and halves the largest array."""
+    coefficients, noise_variance = local.coefficients.astype(jnp.float32), 1 / local.noise_precision
+    return {
+        "loadings": coefficients[:, 1:],
+        "mean": coefficients[:, 0],
+        "noise_variance": noise_variance.astype(jnp.float32),
+    }
 
 
 def _with_constant(scores: Float[Array, "k n"], constant: Array | float) -> Float[Array, "k+1 n"]:
