@@ -27,6 +27,7 @@ from pfr_numpyro.plots.structure import Fitted
 from pfr_numpyro.posterior.diagnostics import describe
 
 CURVES = 4
+LEAST_LOADING = 0.1
 MAX_COLUMNS = 300
 MOST_COLUMNS = 5000
 
@@ -119,14 +120,17 @@ def _order_by_factor(
     """At most ``most`` columns, grouped by their strongest factor and falling within it, and those factors.
 
     The factors take turns to pick their strongest member, so a small factor is not lost among large ones.
+    Columns that belong to no factor are picked last, and stand last.
     """
     require_count("max_columns", most, 1)
     if min(most, values.shape[1]) > MOST_COLUMNS:
         raise ValueError(f"A heat map shows at most {MOST_COLUMNS} columns. Lower max_columns.")
     group = np.abs(values).argmax(axis=0)
     own = values[group, np.arange(len(group))]
+    loose = np.abs(own) < LEAST_LOADING
+    group[loose] = len(values)
     turn = pd.Series(-np.abs(own)).groupby(group).rank(method="first").to_numpy()
-    kept = np.lexsort([-np.abs(own), turn])[:most]
+    kept = np.lexsort([-np.abs(own), turn, loose])[:most]
     kept = kept[np.lexsort([-own[kept], group[kept]])]
     return kept, group[kept]
 
