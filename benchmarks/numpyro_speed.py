@@ -58,8 +58,8 @@ def time_estimator(estimator, data, quantity):
     return Result(median_ess(quantity(estimator)), first, first - second)
 
 
-def time_mcmc(kernel, data, quantity, warmup, draws, **settings):
-    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=False, **settings)
+def time_mcmc(kernel, data, quantity, warmup, draws, progress_bar=False, **settings):
+    mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, progress_bar=progress_bar, **settings)
     SECONDS.clear()
     start = time.perf_counter()
     mcmc.run(jax.random.key(0), *data)
@@ -77,28 +77,32 @@ def standardized(values):
 
 
 def own_models(folder, methods):
-    """The estimators' default run lengths and numbers of factors, without thinning."""
+    """The estimators' default run lengths, with the thinning that their automatic choice starts from."""
     gasoline = [standardized(part) for part in read_dataset(folder, "gasoline")]
     genes = [standardized(part) for part in datasets.make_sparse_regression(random_state=0)[:2]]
     table = standardized(datasets.make_sparse_covariance(random_state=0).X)
     rows, columns = np.unravel_index(np.argsort(-abs(np.triu(table.T @ table, 1)), None)[:300], (1000, 1000))
-    settings = {"thinning": 1, "random_state": 0, "progress_bar": False}
+    settings = {"random_state": 0, "progress_bar": False}
     beta = lambda fit: fit.idata_["posterior"]["beta"], lambda draws: draws["beta"]
     covariances = (
         lambda fit: fit.covariance_draws(rows, columns),
         lambda draws: (draws["loadings"][..., rows] * draws["loadings"][..., columns]).sum(-2),
     )
     cases = {
-        "partial_factor": (PartialFactorRegressor(**settings), gasoline, *beta),
-        "sparse_partial_factor": (PartialFactorRegressor(sparse=True, **settings), genes, *beta),
-        "mgps": (FactorCovariance(17, **settings), [table], *covariances),
+        "partial_factor": (PartialFactorRegressor(thinning=1, **settings), gasoline, *beta),
+        "sparse_partial_factor": (PartialFactorRegressor(sparse=True, thinning=1, **settings), genes, *beta),
+        "mgps": (FactorCovariance(17, thinning=2, **settings), [table], *covariances),
     }
     for name, (estimator, data, of_fit, of_draws) in cases.items():
         baseline = report(f"{name}: estimator", time_estimator(estimator, data, of_fit))
         kernel = GibbsWithinHMC(partial(getattr(models, name), n_factors=estimator.n_factors))
         for method in methods:
-            lengths = estimator.num_warmup, estimator.num_samples
-            result, _ = time_mcmc(kernel, data, of_draws, *lengths, num_chains=CHAINS, chain_method=method)
+            lengths = estimator.num_warmup, estimator.num_samples * estimator.thinning
+            chains = {"num_chains": CHAINS, "chain_method": method, "thinning": estimator.thinning}
+            # Without its progress bar, NumPyro compiles each sequential chain anew.
+            result, _ = time_mcmc(
+                kernel, data, of_draws, *lengths, progress_bar=method == "sequential", **chains
+            )
             report(f"{name}: {method}", result, baseline)
 
 
@@ -132,8 +136,8 @@ if __name__ == "__main__":
     parser = folder_parser(__doc__)
     parser.add_argument("part", choices=["own", "batch", "latent-counts", "direct-counts"])
     parser.add_argument("--methods", nargs="+", default=["parallel", "vectorized", "sequential"])
-    parser.add_argument("--nuts-draws", type=int, default=500, help="and as many warm-up iterations")
-    parser.add_argument("--draws", type=int, default=10_000, help="of the kernel, beside NUTS")
+    parser.add_argument("--nuts-draws", type=int, default=250, help="and as many warm-up iterations")
+    parser.add_argument("--draws", type=int, default=4000, help="of the kernel, beside NUTS")
     options = parser.parse_args()
     numpyro.set_host_device_count(CHAINS)
     numpyro.enable_x64()
