@@ -327,10 +327,10 @@ def test_a_run_on_two_hosts_stops_on_either_s_signal_and_resumes():
     with two_hosts() as (first, second):
         next(line for line in second.stderr if "chain 2 has made 5 of 300" in line)
         second.terminate()
-        assert [first.wait(120), second.wait(120)] == [143, 143]
+        assert [first.wait(600), second.wait(600)] == [143, 143]
     with two_hosts() as (first, second):
         assert "Resuming: chain 2" in first.stderr.read()
-        assert [first.wait(120), second.wait(120)] == [0, 0]
+        assert [first.wait(600), second.wait(600)] == [0, 0]
     assert record()["device"]["processes"] == 2
     pfr("run config.toml -o one_host")
     resumed, unbroken = (

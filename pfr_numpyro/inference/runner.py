@@ -2,7 +2,9 @@
 
 import itertools
 import operator
+import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
@@ -17,13 +19,17 @@ from jax import Array, lax
 from jaxtyping import Int
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
-from tqdm.auto import tqdm
+from tqdm import TqdmWarning
 
 from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.inference.mesh import Layout, fetch
 from pfr_numpyro.inference.stores import Job, Store, open_store
 from pfr_numpyro.sweeps.protocol import Clock, Sampler
 from pfr_numpyro.updates.random import fast_key
+
+# In a notebook without widgets, tqdm falls back to a bar of text, and warns of it on import.
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm
 
 CHUNK_DRAWS = 25
 
@@ -194,6 +200,8 @@ def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
     """Each chain's last state. If one group fails or the caller is interrupted, all stop after a chunk."""
     total = len(job.states) * job.schedule.num_sweeps
     workers = count_workers(job)
+    if progress_bar is None and type(sys.stderr).__module__.startswith("ipykernel"):
+        progress_bar = True
     cancelled, stopped = threading.Event(), threading.Event()
 
     def run_group(group: range) -> list[Any]:
