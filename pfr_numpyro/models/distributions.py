@@ -1,6 +1,7 @@
 """The prior on scales that the paper uses throughout."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ class BetaPrimeScale(Distribution):
         self.mass = self._survival(low) - self._survival(high)
         super().__init__(batch_shape=np.shape(low), validate_args=validate_args)
 
-    def _survival(self, scale: ArrayLike) -> ArrayLike:
+    def _survival(self, scale: Any) -> Any:
         """The mass above ``scale``, before truncation."""
         if self.concentration == STRAWDERMAN_BERGER:
             return (1 + scale**2) ** -0.5

@@ -83,7 +83,7 @@ def read_noise_floor(block: Block, given: Any, X: Any, n_factors: int, prior: Re
     if not prior.noise_floor:
         return prior.min_noise
 
-    def on_host(values: np.ndarray) -> np.ndarray:
+    def on_host(values: np.ndarray) -> np.float32:
         return np.float32(spectrum.noise_floor(np.asarray(values, float), n_factors, prior))
 
     def read() -> Any:

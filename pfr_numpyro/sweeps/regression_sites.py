@@ -42,8 +42,8 @@ def sites_from_state(state: RegressionState, prior: RegressionPrior, gaps: tuple
     names = ("x_mean", "psi", "alpha", "direct", "direct_local_scale", "ridge")
     sites = {name: getattr(state, name) for name in names} | state.scales
     if len(state.theta):
-        names = ("scores", "loadings", "loading_local_scale", "theta", "theta_local_scale")
-        sites |= {name: value.T for name in names if (value := getattr(state, name)) is not None}
+        by_factor = ("scores", "loadings", "loading_local_scale", "theta", "theta_local_scale")
+        sites |= {name: value.T for name in by_factor if (value := getattr(state, name)) is not None}
         sites["loading_scale"] = state.loading_scale[0] if prior.is_paper else state.loading_scale
     if state.filled_X is not None:
         sites["X_missing"] = state.filled_X[gaps]

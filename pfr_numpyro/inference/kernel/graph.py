@@ -82,7 +82,8 @@ def _discover(
     program: Program,
 ) -> tuple[tuple[dict[str, Any], ...], dict[str, jax.ShapeDtypeStruct], dict[str, Support]]:
     """What the blocks read from known data, and each latent site's type and support, in the model's order."""
-    facts, latent, supports = [], {}, {}
+    facts: list[dict[str, Any]] = []
+    latent, supports = {}, {}
 
     def run() -> None:
         trace = program.run({}, choose=_placeholder)

@@ -101,7 +101,7 @@ class RegressionAdapter(ResponseAdapter):
 
     def _parts_that_spare(self, held: set[str], block: Block) -> list[str]:
         """What a part moves is seen by tracing it, so that no list of its effects can go stale."""
-        spare = []
+        spare: list[str] = []
 
         def trace(values: Values, inputs: Values) -> None:
             state, data = self.read_state(Stream(), block.with_arrays(values, inputs))

@@ -80,7 +80,8 @@ class ResponseAdapter:
 
     def read_data(self, block: Block) -> RegressionData:
         inputs, X, y = block.inputs, block.values["X"], block.values["y"]
-        n, X_gaps, y_gaps = len(X), None, None
+        n, X_gaps = len(X), None
+        y_gaps: Any = None
         if block.facts["X_gaps"]:
             X_gaps = is_gap(inputs["X"])
         if self.unused_response:
@@ -119,7 +120,7 @@ class ResponseAdapter:
     def gaps(self, block: Block) -> tuple[Any, ...]:
         return gap_positions(block.inputs["X"], block.facts["X_gaps"])
 
-    def start_data(self, inputs: dict[str, np.ndarray]) -> RegressionData:
+    def start_data(self, inputs: dict[str, Any]) -> RegressionData:
         X, y = inputs["X"], inputs.get("y", np.zeros(len(inputs["X"])))
         y = 2 * y - 1 if self.binary else y - inputs["offset"]
         data = prepare_data(X, y, inputs["design"][:, 1:], self.k, 0, self.prior)
