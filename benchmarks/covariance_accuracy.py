@@ -27,7 +27,7 @@ def measure(simulation, n_shards):
 
 if __name__ == "__main__":
     records = []
-    for seed in read_seeds(__doc__, 10):
+    for seed in read_seeds(__doc__, 7):
         for design, make in DESIGNS.items():
             for n_shards in (1, 4):
                 records.append(
