@@ -160,7 +160,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         self.posterior_ = CovariancePosterior(idata)
         self.prior_ = CovariancePrior(**json.loads(idata["diagnostics"].attrs["prior"]))
         self.location_ = self.posterior_.location
-        self.n_factors_ = int(np.bincount(idata["posterior"]["n_factors"].values.ravel()).argmax())
+        self.n_factors_ = int(np.bincount(idata["posterior"].dataset["n_factors"].values.ravel()).argmax())
         self._factors = AlignedFactors(self.posterior_, self.n_factors_)
         return super()._adopt(idata, columns)
 
@@ -245,7 +245,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def n_factors_probability_(self) -> pd.Series:
         """The posterior of the number of factors."""
         check_is_fitted(self)
-        counts = pd.Series(self.idata_["posterior"]["n_factors"].values.ravel(), name="n_factors")
+        counts = pd.Series(self.idata_["posterior"].dataset["n_factors"].values.ravel(), name="n_factors")
         return counts.value_counts(normalize=True).sort_index().rename("probability")
 
     def summary(self, prob: float = 0.9) -> pd.DataFrame:

@@ -110,7 +110,7 @@ def _shortfall(posterior: CovariancePosterior) -> str | None:
     """What is wrong, unless nine in ten of the entries that carry signal have mixed."""
     if posterior.draw_shape[1] < MIN_DRAWS:
         return "too few draws to tell"
-    found = posterior.tree["diagnostics"]
+    found = posterior.tree["diagnostics"].dataset
     r_hat, ess = np.quantile(found["r_hat"].values, 0.9), np.quantile(found["ess"].values, 0.1)
     if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
         return None

@@ -113,10 +113,10 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     sites = starting_sites(spectral, k, np.random.default_rng(0), sparse=prior.normal_probability < 1)
     squares, precision = sites["loadings"] ** 2, sites["noise_precision"]
     log_sharpness = np.cumsum(np.log(sites["delta"])) + np.log(squares.mean(axis=1))
-    start = Point(sites["loadings"], sites["mean"], np.log(precision), log_sharpness)
+    start = Point._make((sites["loadings"], sites["mean"], np.log(precision), log_sharpness))
     # Steps are in units of each parameter's standard error.
     error = 1 / np.sqrt(n * precision)
-    units = Point(error, error, np.sqrt(2 / n), np.float64(0.5))
+    units = Point._make((error, error, np.sqrt(2 / n), 0.5))
     sharpest = np.log(squares.mean(axis=1) / (MIN_SCALE * np.median(error)) ** 2)
     arguments = jax.tree.map(
         lambda x: np.asarray(x, jnp.result_type(float)),
