@@ -4,8 +4,6 @@ import argparse
 import warnings
 from functools import partial
 
-import pandas as pd
-
 from benchmarks.real_data import with_error
 from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, datasets
 
@@ -35,19 +33,14 @@ def relative_mspe(truth, settings):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--datasets", type=int, default=40, help="a quarter as many for five predictors")
-    count = parser.parse_args().datasets
+    parser.add_argument("--datasets", type=int, default=40, help="for the default on the paper's cases")
+    parser.add_argument("--rivals", type=int, default=12, help="datasets for everything else")
+    arguments = parser.parse_args()
     for design, simulate in DESIGNS.items():
-        truths = [
-            simulate(random_state=seed)
-            for seed in range(count // 4 if design == "five predictors" else count)
-        ]
-        errors = pd.DataFrame(
-            {name: [relative_mspe(truth, METHODS[name]) for truth in truths] for name in METHODS}
-        )
-        for name in METHODS:
-            wins, published = (errors.idxmin(axis=1) == name).mean(), PUBLISHED.get((design, name), "none")
-            print(
-                f"{design}, {name}: {with_error(errors[name])}, best in {wins:.0%}; published {published}",
-                flush=True,
+        for name, settings in METHODS.items():
+            count = (
+                arguments.datasets if name == "default" and design != "five predictors" else arguments.rivals
             )
+            errors = [relative_mspe(simulate(random_state=seed), settings) for seed in range(count)]
+            published = PUBLISHED.get((design, name), "none")
+            print(f"{design}, {name}: {with_error(errors)} on {count}; published {published}", flush=True)

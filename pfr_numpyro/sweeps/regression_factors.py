@@ -14,10 +14,13 @@ from pfr_numpyro.sweeps.regression_state import (
     predictors,
     theta_spread,
 )
+from pfr_numpyro.updates.group_moves import shear_factors
 from pfr_numpyro.updates.loadings import draw_normal, scan_factors
 from pfr_numpyro.updates.scales import log_scale_density, slice_local_scales, update_scales
 from pfr_numpyro.updates.score_moves import draw_shift, draw_stretch
 from pfr_numpyro.updates.stream import Stream
+
+SHEARS = 3
 
 
 def score_statistics(
@@ -130,10 +133,28 @@ def update_means_and_noise(
     return state._replace(x_mean=x_mean, psi=psi, direct=direct)
 
 
+def shear(stream: Stream, state: RegressionState, data: RegressionData) -> RegressionState:
+    """Mix a few factors into all the others. θ moves as one more variable's loadings."""
+    local = jnp.ones_like(state.loadings) if state.loading_local_scale is None else state.loading_local_scale
+    spread = jnp.column_stack(
+        [state.loading_scale[:, None] * local, theta_spread(state) * state.theta_local_scale]
+    )
+    moved, score_map = shear_factors(
+        jnp.column_stack([state.loadings, state.theta]),
+        spread**-2,
+        state.scores @ state.scores.T,
+        (stream.uniform(SHEARS) * data.n_factors).astype(int),
+        stream.normal(SHEARS, len(state.theta)),
+        data.n_factors,
+    )
+    return state._replace(loadings=moved[:, :-1], theta=moved[:, -1], scores=score_map @ state.scores)
+
+
 def move_factors(
     stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
 ) -> RegressionState:
-    """Shift and stretch the scores against the means and the loadings."""
+    """Shear, shift and stretch the scores against the means and the loadings."""
+    state = shear(stream, state, data)
     n = len(data.y)
     theta_star, _ = effects(state, prior)
     means = jnp.append(state.x_mean, state.alpha[0])
