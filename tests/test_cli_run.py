@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -321,22 +322,20 @@ def two_hosts(*arguments):
 
 
 def test_a_run_on_two_hosts_stops_on_either_s_signal_and_resumes():
-    estimator = SHORT | {"n_shards": 2, "num_warmup": 25, "num_samples": 300, "thinning": 1}
+    estimator = SHORT | {"n_shards": 2, "num_warmup": 25, "num_samples": 100, "thinning": 1}
     compute = {"checkpoint_seconds": 0, "cache": "cache", "device": "cpu"}
     configure(model="factor_covariance", data={"response": None}, estimator=estimator, compute=compute)
     with two_hosts() as (first, second):
-        next(line for line in second.stderr if "chain 2 has made 5 of 300" in line)
+        next(line for line in second.stderr if "chain 1 has made 5 of 100" in line)
         second.terminate()
         assert [first.wait(600), second.wait(600)] == [143, 143]
     with two_hosts() as (first, second):
-        assert "Resuming: chain 2" in first.stderr.read()
+        assert re.search(r"Resuming: chain 1 has made \d+ of 100", first.stderr.read())
         assert [first.wait(600), second.wait(600)] == [0, 0]
     assert record()["device"]["processes"] == 2
-    pfr("run config.toml -o one_host")
-    resumed, unbroken = (
-        load(f"{name}/model.nc").covariance_draws([0, 1], [3, 6]) for name in ("out", "one_host")
-    )
-    np.testing.assert_allclose(resumed, unbroken, rtol=1e-4, atol=1e-5)
+    with two_hosts("--output=unbroken", "--set=compute.checkpoint_seconds=30") as processes:
+        assert [process.wait(600) for process in processes] == [0, 0]
+    xr.testing.assert_identical(load("out/model.nc").idata_, load("unbroken/model.nc").idata_)
 
 
 def test_a_sparse_fit_writes_its_selection_and_a_later_dense_one_removes_it():

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import platformdirs
+from jax.experimental import multihost_utils
 
 from pfr_numpyro.cli.config import Compute, Distributed
 
@@ -37,6 +38,9 @@ def start_jax(compute: Compute, distributed: Distributed | None = None) -> Any:
             f'compute.device is "{compute.device}", and no such device works here. For a GPU, install '
             f'pfr_numpyro[cuda] and check nvidia-smi. Otherwise set the device to "cpu". JAX says: {error}'
         ) from error
+    if distributed is not None:
+        # The first collective gives up after 30 s, so it comes while the processes are still in step.
+        multihost_utils.sync_global_devices("start")
     log.info(
         "Device: %s (%d in all, in %d processes).",
         device.device_kind,
