@@ -13,3 +13,4 @@ from .posterior.combiner import split_shards as split_shards
 from .posterior.covariance import CovariancePosterior as CovariancePosterior
 from .priors.covariance import CovariancePrior as CovariancePrior
 from .priors.regression import RegressionPrior as RegressionPrior
+from .version import __version__ as __version__

@@ -11,7 +11,7 @@ import pfr_numpyro
 
 PACKAGE = Path(pfr_numpyro.__file__).parent
 LAYERS = [
-    "errors files marginal memberships priors datasets",
+    "errors version files marginal memberships priors datasets",
     "models",
     "updates",
     "sweeps",

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ import typer
 
 from pfr_numpyro.cli.signals import Terminated
 from pfr_numpyro.errors import SamplingError
+from pfr_numpyro.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ Overwrite = Annotated[
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(version("pfr_numpyro"))
+        typer.echo(__version__)
         raise typer.Exit
 
 

@@ -16,10 +16,11 @@ from pfr_numpyro.cli.evaluation import Split, make_splits
 from pfr_numpyro.cli.folder import Identity
 from pfr_numpyro.cli.models import Model, make_estimator
 from pfr_numpyro.cli.samples import Samples
+from pfr_numpyro.version import __version__
 
 log = logging.getLogger(__name__)
 
-DECIDING_PACKAGES = ("pfr_numpyro", "jax", "jaxlib", "numpy")
+DECIDING_PACKAGES = ("jax", "jaxlib", "numpy")
 OTHER_PACKAGES = ("numpyro", "scipy", "pandas", "scikit-learn", "xarray")
 
 
@@ -52,7 +53,7 @@ class Plan(NamedTuple):
         """All that decides the results. Where the table lies and how it was saved do not."""
         settings = self.resolved_config()
         settings["estimator"] |= {"random_state": self.config.estimator.random_state, "progress_bar": None}
-        settings["software"] = {name: version(name) for name in DECIDING_PACKAGES}
+        settings["software"] = _releases(DECIDING_PACKAGES)
         settings["software"] |= {"device": device.device_kind, "devices": jax.device_count()}
         sections = ("estimator", "evaluation", "report", "software")
         return {
@@ -104,5 +105,8 @@ def _folders(responses: list[str]) -> list[Path]:
 
 
 def versions() -> dict[str, str]:
-    packages = {name: version(name) for name in (*DECIDING_PACKAGES, *OTHER_PACKAGES)}
-    return {"python": platform.python_version(), **packages}
+    return {"python": platform.python_version(), **_releases((*DECIDING_PACKAGES, *OTHER_PACKAGES))}
+
+
+def _releases(packages: tuple[str, ...]) -> dict[str, str]:
+    return {"pfr_numpyro": __version__} | {name: version(name) for name in packages}

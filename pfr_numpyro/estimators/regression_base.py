@@ -99,7 +99,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         prior = RegressionPrior.resolve(self.prior, binary=self._binary, dtype=self.dtype)
         table = read_table(X, min_rows=MIN_ROWS)
         y, y_center, y_scale, attrs = self._encode_response(read_response(y, table, type(self).__name__))
-        require_room(*table.values.shape, self.num_chains, self.n_factors)
+        require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
         design = plan_design(table, self.covariates, self.standardize)
         predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
         if self.sparse:
@@ -144,13 +144,13 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         return self
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
-        self._design = Design(*(idata["constant_data"][name].values for name in Design._fields))
+        self._design = Design(*(idata["constant_data"].dataset[name].values for name in Design._fields))
         self._factor_model = FactorModel(
-            *(idata["factor_model"][name].values for name in FactorModel._fields)
+            *(idata["factor_model"].dataset[name].values for name in FactorModel._fields)
         )
         self.n_factors_ = self._factor_model.loadings.shape[1]
-        self.coef_ = idata["posterior"]["beta"].values.mean(axis=(0, 1), dtype=float)
-        self.intercept_ = float(idata["posterior"]["intercept"].values.mean())
+        self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
+        self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
         super()._adopt(idata, columns)._adopt_selection()
         return self
 
@@ -165,7 +165,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         A sparse fit adds the probabilities of inclusion and of each sign.
         """
         check_is_fitted(self)
-        table = summarize(self.idata_["posterior"]["beta"].values, self._labels, prob)
+        table = summarize(self.idata_["posterior"].dataset["beta"].values, self._labels, prob)
         return table.assign(**self._inclusion_columns()) if self._is_sparse else table
 
     def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
@@ -192,7 +192,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         interval_tails(prob)
         table = self._read_new(X)
         distances = self._factor_model.distances(self._design.predictors(table.values))
-        limits = distance_limits(self.idata_["factor_model"]["held_out"].values, prob)
+        limits = distance_limits(self.idata_["factor_model"].dataset["held_out"].values, prob)
         columns = {
             "score_distance": distances[:, 0],
             "score_limit": limits[0],

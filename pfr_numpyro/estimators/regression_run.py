@@ -108,7 +108,7 @@ def plan_factors(
 def require_room(n: int, p: int, num_chains: int, n_factors: int | str) -> None:
     """Refuse a table whose working arrays cannot fit. The runner accounts for the draws."""
     k = 24 if isinstance(n_factors, str) else min(n_factors, n, p)
-    rows = p + k if is_tall(n, p, k, 1) else n
+    rows = p + k if is_tall((n, p), k + 1) else n
     per_chain = 6 * n * p + 12 * rows**2 + 8 * k * (n + p)
     size = 8 * (min(num_chains, cpu_count()) * per_chain + 6 * n * p)
     require_memory(size, f"Fitting {n} rows of {p} columns", "Use fewer rows, columns or chains.")

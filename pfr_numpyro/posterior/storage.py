@@ -1,12 +1,12 @@
 """The saved file: one versioned netCDF tree, written atomically."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from pfr_numpyro.files import LateFailingFile, PathLike, atomic_path
+from pfr_numpyro.version import __version__
 
 FORMAT_VERSION = 1
 FORMAT_KEY = "pfr_numpyro_format"
@@ -15,7 +15,7 @@ FORMAT_KEY = "pfr_numpyro_format"
 def write_tree(tree: xr.DataTree, attrs: dict[str, Any], path: PathLike) -> None:
     """Write ``tree`` with ``attrs`` and the format's version on its root."""
     stamped = tree.copy()
-    stamped.attrs |= {**attrs, FORMAT_KEY: FORMAT_VERSION, "pfr_numpyro_version": version("pfr_numpyro")}
+    stamped.attrs |= {**attrs, FORMAT_KEY: FORMAT_VERSION, "pfr_numpyro_version": __version__}
     with atomic_path(path) as scratch, LateFailingFile(scratch) as file:
         stamped.to_netcdf(file, engine="h5netcdf")
 

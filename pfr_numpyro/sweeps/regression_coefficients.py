@@ -43,9 +43,9 @@ def untuned_steps(count: int, binary: bool) -> Float[np.ndarray, " m"]:
     return np.full(len(scale_moves(count, binary)), -0.7)
 
 
-def is_tall(n: int, p: int, k: int, c: int) -> bool:
+def is_tall(shape: tuple[int, ...], other_columns: int) -> bool:
     """Whether the rows outnumber the columns enough that compressing them pays."""
-    return n > 2 * (p + k + c + 2)
+    return shape[0] > 2 * (shape[1] + other_columns + 2)
 
 
 class Columns(NamedTuple):
@@ -70,7 +70,7 @@ def regression_columns(state: RegressionState, data: RegressionData, prior: Regr
     if data.y_gaps is not None:
         blocks = [jnp.where(data.y_gaps[:, None], 0, part) for part in blocks]
         observed -= data.y_gaps.sum()
-    tall = is_tall(*design.shape, len(state.theta), len(state.alpha))
+    tall = is_tall(design.shape, len(state.theta) + len(state.alpha))
     design, scores, covariates, y, offset = block.compress_rows(*blocks) if tall else blocks
     return Columns(design, scores, covariates, y[:, 0], offset[:, 0], observed, tall)
 

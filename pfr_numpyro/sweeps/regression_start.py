@@ -21,7 +21,7 @@ def prepare_data(
     X_gaps, y_gaps = np.isnan(X), np.isnan(y)
     covariates = np.column_stack([np.ones(len(y)), covariates])
     gram = None
-    if capacity and not (prior.is_paper or X_gaps.any() or is_tall(*X.shape, capacity, covariates.shape[1])):
+    if capacity and not (prior.is_paper or X_gaps.any() or is_tall(X.shape, capacity + covariates.shape[1])):
         gram = X @ X.T * np.outer(~y_gaps, ~y_gaps)
     return RegressionData._make(
         [

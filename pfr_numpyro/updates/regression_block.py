@@ -19,13 +19,13 @@ from pfr_numpyro.updates.stream import Stream
 
 
 class Collapsed(NamedTuple):
-    """The regression's fixed parts. ``count`` rows were observed, however many stand for them here."""
+    """The regression's fixed parts. There were ``observed`` rows, however many stand for them here."""
 
     grams: list[Float[Array, "n n"]]
     covariates: Float[Array, "n c"]
     response: Float[Array, " n"]
     offset: Float[Array, " n"]
-    count: Float[Array, ""]
+    observed: Float[Array, ""]
     location_scale: float
 
 
@@ -64,8 +64,8 @@ def factorize(system: Collapsed, log_scales: Float[Array, " g"], log_stretch: Ar
     border = cholesky(whitened.T @ whitened + jnp.diag(jnp.array([system.location_scale**-2] * c + [1.0])))
     log_determinant = jnp.log(jnp.concatenate([jnp.diag(root), jnp.diag(border)[:c]])).sum()
     log_likelihood = (
-        (n - system.count) * log_scales[0]
-        + system.count * log_stretch
+        (n - system.observed) * log_scales[0]
+        + system.observed * log_stretch
         - log_determinant
         - border[c, c] ** 2 / 2
     )

@@ -72,7 +72,7 @@ def update_noise_scale(
     scale: Float[Array, ""],
     other_variance: Float[Array, "#n"],
     log_likelihood: Callable[[Float[Array, "grid #n"]], Float[Array, "grid n"]],
-    count: int,
+    count: Array | int,
     prior: ScalePrior,
 ) -> Float[Array, ""]:
     """σ, where each of ``count`` rows has variance σ² + ``other_variance``, and a likelihood for that.
