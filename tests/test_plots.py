@@ -260,3 +260,17 @@ def test_scikit_learn_shows_an_unfitted_model_and_may_switch_html_off():
     assert "sk-" in PartialFactorRegressor()._repr_mimebundle_()["text/html"]
     with sklearn.config_context(display="text"):
         assert list(fitted("regressor")._repr_mimebundle_()) == ["text/plain"]
+
+
+@pytest.mark.parametrize("options", [{"method": "map", "n_factors": 1}, {"n_factors": 0}], ids=str)
+def test_a_point_estimate_and_a_model_without_factors_have_summaries(options):
+    table = TABLE[:N].iloc[:, :4].set_axis(pd.MultiIndex.from_product([["a", "b"], [1, 2]]), axis=1)
+    model = short_fit(table, None, FactorCovariance, **options)
+    html = model._repr_mimebundle_()["text/html"]
+    assert "nan" not in html.lower()
+    assert ("without intervals" in html) == (model.method == "map")
+    if model.n_factors_:
+        assert plots.correlations(model).axes[0].images[0].get_array().shape == (3, 3)
+    else:
+        with pytest.raises(ValueError, match="no factors"):
+            plots.correlations(model)

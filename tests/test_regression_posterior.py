@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import signal, stats
+from scipy import signal, special, stats
 
 from pfr_numpyro.posterior.diagnostics import _normal_scores, describe, mixing
 from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows, typical_factor_model
@@ -55,6 +55,15 @@ def test_mixture_quantiles_invert_the_distribution_function(seed):
     )
     reached = stats.norm.cdf(mixture.quantile(level)[:, None], *mixture).mean(1)
     np.testing.assert_allclose(reached, level, atol=1e-9)
+
+
+@quick
+@seeds
+def test_sign_probabilities_are_accurate_in_both_tails(seed):
+    z = np.random.default_rng(seed).normal([[-200], [-39], [-20], [0], [1], [9], [38], [60]], 1, (8, 30))
+    expected = [special.logsumexp(stats.norm.logcdf(side), axis=1) - np.log(30) for side in (-z, z)]
+    found = NormalMixture(2 * z, np.full(z.shape, 2.0)).log_sign_probabilities()
+    np.testing.assert_allclose(found.T, expected, rtol=1e-10, atol=1e-12)
 
 
 @quick

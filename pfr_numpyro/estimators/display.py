@@ -75,9 +75,11 @@ def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     facts.append(
         f"The factors explain {1 - noise / posterior.scaled_variances[varies].sum():.0%} of the variance"
     )
-    rows, cols = found["row"].to_numpy(), found["col"].to_numpy()
+    rows, cols = found.loc[found["row"] != found["col"], ["row", "col"]].to_numpy().T
+    if not len(rows):
+        return facts, "No correlation stands out.", pd.DataFrame()
     draws = posterior.correlation_draws(rows, cols)
-    top = np.argsort(np.where(rows == cols, 1, -np.abs(draws.mean(axis=(0, 1)))), kind="stable")[:ROWS]
+    top = np.argsort(-np.abs(draws.mean(axis=(0, 1))), kind="stable")[:ROWS]
     labels = model._labels.to_flat_index()
     pairs = pd.Index([f"{labels[row]}, {labels[col]}" for row, col in zip(rows[top], cols[top], strict=True)])
     table = summarize(draws[..., top], pairs, PROB)

@@ -28,16 +28,12 @@ class Predictive:
         self.gapped = np.isnan(self.values).any(axis=1)
         self.design, self.coef, self.intercept = design, coef, intercept
         self.factor_draws = idata["factor_draws"]
-        self.typical_model = FactorModel(
-            *(idata["factor_model"][name].values for name in FactorModel._fields)
-        )
+        self.typical_model = FactorModel(*(idata["factor_model"][name].data for name in FactorModel._fields))
         posterior = idata["posterior"]
-        self.betas = posterior["beta"].values.reshape(-1, len(coef))
-        self.intercepts = posterior["intercept"].values.ravel()
+        self.betas = posterior["beta"].data.reshape(-1, len(coef))
+        self.intercepts = posterior["intercept"].data.ravel()
         self.sds = (
-            posterior["residual_sd"].values.ravel()
-            if "residual_sd" in posterior
-            else np.ones(len(self.betas))
+            posterior["residual_sd"].data.ravel() if "residual_sd" in posterior else np.ones(len(self.betas))
         )
 
     def mean(self) -> Float[np.ndarray, " n"]:
@@ -68,9 +64,9 @@ class Predictive:
         design, kept = self.design, self.factor_draws
         role, predictors = design.is_predictor, design.predictors(rows)
         by_chain = np.arange(len(self.betas)).reshape(kept.sizes["chain"], -1)
-        draws = by_chain[:, kept["snapshot"].values].ravel()
+        draws = by_chain[:, kept["snapshot"].data].ravel()
         slopes = self.betas[draws][:, role] * design.scale[role]
-        arrays = [kept[name].values for name in FactorModel._fields]
+        arrays = [kept[name].data for name in FactorModel._fields]
         split, moments = SplitRows.of(predictors), np.empty((2, len(rows), len(draws)))
         for index, place in enumerate(np.ndindex(arrays[0].shape[:2])):
             model = FactorModel(*(array[place].astype(float) for array in arrays))

@@ -85,17 +85,17 @@ def _quantities(model: Fitted, features: Any) -> tuple[list[str], Float[np.ndarr
         rows = cols = positions
         if rows is None or cols is None:
             found = model.idata_["diagnostics"]
-            worst = np.argsort(found["ess"].values)[:PANELS]
-            rows, cols = found["row"].values[worst], found["col"].values[worst]
+            worst = np.argsort(found["ess"].data)[:PANELS]
+            rows, cols = found["row"].data[worst], found["col"].data[worst]
         titles = [f"Σ[{short(names[row])}, {short(names[col])}]" for row, col in zip(rows, cols, strict=True)]
         return titles, model.posterior_.entry_draws(rows, cols)
     posterior, titles, draws = model.idata_["posterior"], [], []
     if positions is None:
         scalar = "residual_sd" if "residual_sd" in posterior else "intercept"
-        titles, draws = [scalar], [posterior[scalar].values[..., None]]
+        titles, draws = [scalar], [posterior[scalar].data[..., None]]
         positions = strongest_predictors(model, PANELS - 1)
     titles += [f"β[{short(names[position])}]" for position in positions]
-    return titles, np.concatenate([*draws, posterior["beta"].values[..., positions]], axis=-1)
+    return titles, np.concatenate([*draws, posterior["beta"].data[..., positions]], axis=-1)
 
 
 def _positions(names: pd.Index, features: Any) -> np.ndarray:

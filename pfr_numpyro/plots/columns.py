@@ -37,7 +37,7 @@ class Columns(NamedTuple):
         """The places and each series in order along the axis, with NaN to break the line at each gap."""
         order = np.argsort(self.places, kind="stable")
         steps = np.diff(self.places[order])
-        breaks = np.flatnonzero(steps > GAP * np.median(steps)) + 1 if len(steps) else []
+        breaks = np.flatnonzero(steps > GAP * np.median(steps)) + 1 if len(steps) else order[:0]
         return [np.insert(values[order], breaks, np.nan) for values in (self.places, *series)]
 
     def label_axis(self, ax: Axes) -> None:
@@ -63,7 +63,7 @@ def modelled_columns(model: BayesianEstimator, wavelengths: Any = None) -> Colum
     """Without ``wavelengths``, labels that are numbers in fairly even steps are taken for them."""
     facts = model.idata_["constant_data"]
     modelled = facts["shard"] >= 0 if isinstance(model, FactorCovariance) else facts["is_predictor"]
-    positions = np.flatnonzero(modelled.values)
+    positions = np.flatnonzero(modelled.data)
     if not len(positions):
         raise ValueError("Every column is a covariate or constant, so there is none to plot.")
     labels = model._labels.to_flat_index()[positions]

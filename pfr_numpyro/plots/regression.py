@@ -47,8 +47,8 @@ def coefficients(
     """
     require_fitted(model, regression=True)
     columns = modelled_columns(model, wavelengths)
-    scale = model.idata_["constant_data"]["scale"].values if standardized else 1
-    mean, _, lower, upper = (describe(model.idata_["posterior"]["beta"].values, prob) * scale)[
+    scale = model.idata_["constant_data"]["scale"].data if standardized else 1
+    mean, _, lower, upper = (describe(model.idata_["posterior"]["beta"].data, prob) * scale)[
         :, columns.positions
     ]
     clear = (lower > 0) | (upper < 0)

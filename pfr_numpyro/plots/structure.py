@@ -91,6 +91,6 @@ def n_factors_probability(model: Fitted) -> pd.Series:
 def _factor_draws(
     model: PartialFactorEstimator,
 ) -> tuple[Float[np.ndarray, "draw k p"], Float[np.ndarray, "draw p"]]:
-    loadings, psi = (model.idata_["factor_draws"][name].values for name in ("loadings", "psi"))
+    loadings, psi = (model.idata_["factor_draws"][name].data for name in ("loadings", "psi"))
     psi = psi.reshape(-1, psi.shape[-1])
     return loadings.reshape(*psi.shape, loadings.shape[-1]).mT, psi

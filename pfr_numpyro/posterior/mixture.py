@@ -9,6 +9,7 @@ from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
 HALLEY_STEPS = 5
 TOLERANCE = 1e-11
+LEAST_SUM = 1e-280
 
 
 class NormalMixture(NamedTuple):
@@ -57,5 +58,13 @@ class NormalMixture(NamedTuple):
 
     def log_sign_probabilities(self) -> Float[np.ndarray, "row 2"]:
         """log P(y < 0) and log P(y > 0), each accurate in its own tail."""
-        z = self.means / self.sds
-        return np.column_stack([logsumexp(log_ndtr(side), axis=1) for side in (-z, z)]) - np.log(z.shape[1])
+        z = np.divide(self.means, self.sds, dtype=float)
+        # A draw's lesser tail gives both of its probabilities. Only rows that underflow need logarithms.
+        lesser, positive = ndtr(-np.abs(z)), z > 0
+        sums = np.column_stack([np.abs(side - lesser).sum(axis=1) for side in (~positive, positive)])
+        logs, remote = np.log(np.maximum(sums, LEAST_SUM)), (sums < LEAST_SUM).any(axis=1)
+        if remote.any():
+            logs[remote] = np.column_stack(
+                [logsumexp(log_ndtr(sign * z[remote]), axis=1) for sign in (-1, 1)]
+            )
+        return logs - np.log(z.shape[1])
