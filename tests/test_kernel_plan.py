@@ -184,8 +184,8 @@ REFUSED = {
     "X depends on 'shift'": lambda: models.partial_factor(X - numpyro.sample("shift", dist.Normal()), y, 1),
     "n_factors must be a plain integer": lambda: models.mgps(jnp.sin(X)),
     "density of 'X' is not finite": lambda: models.mgps(jnp.sin(with_gaps(X, (0, 0))), 1),
-    "Columns 0, 4 repeat": partial(models.partial_factor, X[:, [0, 1, 2, 3, 0]], y, 1, prior="paper"),
-    "Column 0 never varies": partial(models.sparse_partial_factor, X * [0, 1, 1, 1], y, 1, prior="paper"),
+    "Columns 0, 4 repeat": partial(models.partial_factor, X[:, [0, 1, 2, 3, 0]], y, 1, noise_floor=0),
+    "Column 0 never varies": partial(models.sparse_partial_factor, X * [0, 1, 1, 1], y, 1, noise_floor=0),
     "no latent site": lambda: None,
 }
 
