@@ -100,7 +100,7 @@ class ResponseAdapter:
             y_gaps,
         )
         known = not (is_traced(X) or is_traced(y_gaps)) and X_gaps is None
-        if known and "ridge" in block.sites and not is_tall(n, self.p, self.k, data.covariates.shape[1]):
+        if known and "ridge" in block.sites and not is_tall(X.shape, self.k + data.covariates.shape[1]):
             rows = np.asarray(X) if y_gaps is None else np.asarray(X) * ~y_gaps[:, None]
             data = data._replace(gram=rows @ rows.T)
         return jax.tree.map(jnp.asarray, data)
