@@ -52,7 +52,7 @@ def name_ticks(axis: Axis, labels: Iterable[Any], places: Any = None) -> None:
     places = np.arange(len(texts)) if places is None else places
     room = LETTERS_ACROSS * np.diff(places).min(initial=places[-1] + 1) / (places[-1] + 1)
     crowded = axis is axis.axes.xaxis and max(map(len, texts)) > room
-    style = {"rotation": 90 * crowded, "fontsize": "x-small" if len(texts) > 20 else "small"}
+    style: dict[str, Any] = {"rotation": 90 * crowded, "fontsize": "x-small" if len(texts) > 20 else "small"}
     axis.set_ticks(places, texts, **style, **VERBATIM)
 
 
