@@ -10,6 +10,7 @@ from scipy import stats
 
 from pfr_numpyro.inference.runner import numerics
 from pfr_numpyro.marginal import integrate_scores
+from pfr_numpyro.priors.regression import ScalePrior
 from pfr_numpyro.updates import regression_block as block
 from pfr_numpyro.updates.probit import signed_normal
 from pfr_numpyro.updates.random import try_bounded_gamma
@@ -65,6 +66,13 @@ def test_collapsed_likelihood_is_the_dense_normal_density(compress, seed):
         return float(block.factorize(system, log_scales, 0.0).log_likelihood) - exact
 
     assert gap(rng.normal(size=2)) == pytest.approx(gap(np.zeros(2)), abs=1e-6)
+
+
+def test_a_scale_on_its_bound_keeps_a_usable_factorization():
+    system = block.Collapsed([jnp.eye(3)], jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3, 1.0)
+    arguments = (system, jnp.ones(1), [ScalePrior(1.0, low=1.0)], jnp.zeros((1, 2)))
+    _, _, factors, _ = with_stream(block.update_global_scales, jax.random.key(0), *arguments)
+    np.testing.assert_allclose(factors.root, np.eye(3))
 
 
 def test_coefficients_follow_their_dense_posterior():

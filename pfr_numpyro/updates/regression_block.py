@@ -88,6 +88,7 @@ def update_global_scales(
     prior = ScalePrior(*(jnp.array(field) for field in zip(*priors, strict=True)))  # type: ignore[arg-type]
     direction, height, length = stream.uniform(3, len(moves) + 1)
     # The first pass stays in place, and so evaluates the current point without more code to compile.
+    # It is always accepted, even where rounding has put a scale just past its bound.
     # Steps keep away from zero, where they would cost a factorization and move nothing.
     steps = jnp.pad(moves, ((1, 0), (0, 0))) * (jnp.sign(direction - 0.5) * (0.5 + length))[:, None]
 
@@ -95,6 +96,7 @@ def update_global_scales(
         point = current[1] + move[0]
         factors = factorize(system, point[:-1], point[-1])
         density = factors.log_likelihood + log_scale_density(point[: len(priors)], prior).sum()
+        density = jnp.where(jnp.isnan(density), -jnp.inf, density)
         chance = jnp.nan_to_num(jnp.exp(jnp.minimum(density - current[0], 0)))
         accept = move[1] < chance
         return jax.tree.map(
@@ -104,7 +106,9 @@ def update_global_scales(
     start = jnp.append(jnp.log(scales), 0)
     shapes = jax.eval_shape(factorize, system, start[:-1], start[-1])
     unset = jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan), shapes)
-    (_, point, factors), chances = lax.scan(metropolis, (-jnp.inf, start, unset), (steps, height))
+    (_, point, factors), chances = lax.scan(
+        metropolis, (-jnp.inf, start, unset), (steps, height.at[0].set(-1))
+    )
     return jnp.exp(point[:-1]), jnp.exp(point[-1]), factors, chances[1:]
 
 
