@@ -14,11 +14,13 @@ def simulate(p):
     return datasets.make_sparse_regression(n_samples=200, n_features=p, n_factors=5, random_state=1)
 
 
-def two_seeds():
+def two_seeds(num_samples):
     truth, results = simulate(20_000), []
     for seed in (0, 1):
         start = time.process_time()
-        model = PartialFactorRegressor(sparse=True, random_state=seed).fit(truth.X, truth.y)
+        model = PartialFactorRegressor(
+            sparse=True, num_warmup=num_samples // 2, num_samples=num_samples, random_state=seed
+        ).fit(truth.X, truth.y)
         direct, selected = model.direct_inclusion_probability_, model.select(direct=True).index
         print(
             f"seed {seed}: P(λ ≠ 0) at least {direct[truth.relevant].min():.3f} for the five, at most "
@@ -58,4 +60,6 @@ def sweep_costs():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["seeds", "sweeps"])
-    {"seeds": two_seeds, "sweeps": sweep_costs}[parser.parse_args().part]()
+    parser.add_argument("--num-samples", type=int, default=1000, help="after half as many sweeps of warm-up")
+    arguments = parser.parse_args()
+    two_seeds(arguments.num_samples) if arguments.part == "seeds" else sweep_costs()

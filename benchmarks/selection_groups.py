@@ -18,7 +18,7 @@ DESIGNS = {
 def measure(seed, design):
     """Misclassification, then the size, false share and true share of a selection at a 10% rate."""
     truth = datasets.make_grouped_regression(random_state=seed, **design)
-    model = PartialFactorRegressor(sparse=True, random_state=seed).fit(truth.X, truth.y)
+    model = PartialFactorRegressor(sparse=True, thinning=1, random_state=seed).fit(truth.X, truth.y)
     # Predictors are counted one by one here, even where near-copies were selected as a group.
     correct = truth.relevant[model.select(fdr=0.1).index]
     wrong = np.mean((model.inclusion_probability_ > 0.5) != truth.relevant)
@@ -32,7 +32,7 @@ def measure(seed, design):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--datasets", type=int, default=20)
+    parser.add_argument("--datasets", type=int, default=16)
     count = parser.parse_args().datasets
     print("| design | misclassification | selected | false discovery rate | power | warnings |")
     for number, (name, design) in enumerate(DESIGNS.items()):

@@ -61,9 +61,7 @@ def report(name, truths, coefs, probabilities, published=""):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--datasets", type=int, default=120, help="a sixth for each number of factors, 0 to 5"
-    )
+    parser.add_argument("--datasets", type=int, default=60, help="a sixth for each number of factors, 0 to 5")
     truths = [
         datasets.make_selection_study(n_factors=seed % 6, random_state=seed)
         for seed in range(parser.parse_args().datasets)

@@ -101,11 +101,11 @@ def test_nonzero_coefficients_are_those_connected_to_an_effect(seed, family):
 
 
 @seeded
-@given(st.lists(st.floats(0, 1), max_size=30), st.floats(0.01, 0.6))
+@given(st.lists(st.floats(0, 1) | st.just(0.7), max_size=30), st.floats(0.01, 0.6))
 def test_a_selection_is_the_longest_that_keeps_to_its_rate(probabilities, fdr):
     ranked = sorted((value for value in probabilities if value > 0.5), reverse=True)
     while ranked and sum(1 - value for value in ranked) > fdr * len(ranked) + 1e-12:
-        ranked.pop()
+        ranked = [value for value in ranked if value > ranked[-1]]
     chosen, _ = selection.bayesian_selection(np.array(probabilities), fdr)
     assert [probabilities[index] for index in chosen] == ranked
 

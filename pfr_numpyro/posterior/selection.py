@@ -61,11 +61,12 @@ def bayesian_selection(
     """The longest list of the most probable whose expected share of false ones is at most ``fdr``.
 
     Returns their positions, and that share for the list down to each. One that is more likely false than
-    true is never listed, although sure ones would leave room for it.
+    true is never listed, although sure ones would leave room for it, and equals are never parted.
     """
     order = np.argsort(-probability, kind="stable")
     running = np.cumsum(1 - probability[order]) / np.arange(1, len(order) + 1)
-    count = int(((running <= fdr) & (probability[order] > 0.5)).sum())
+    ranked = probability[order]
+    count = int((ranked > ranked[running > fdr].max(initial=0.5)).sum())
     return order[:count], running[:count]
 
 
