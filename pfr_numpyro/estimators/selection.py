@@ -29,8 +29,8 @@ class SelectionMixin(BayesianEstimator):
     def sign_probabilities(self) -> pd.DataFrame:
         """The probability that each coefficient is negative, zero and positive. Dense fits have it too."""
         check_is_fitted(self)
-        beta = self.idata_["posterior"]["beta"].values
-        tests = {"negative": np.less, "zero": np.equal, "positive": np.greater}
+        beta = self.idata_["posterior"].dataset["beta"].values
+        tests: dict[str, np.ufunc] = {"negative": np.less, "zero": np.equal, "positive": np.greater}
         return pd.DataFrame(
             {name: test(beta, 0).mean(axis=(0, 1)) for name, test in tests.items()}, index=self._labels
         )
@@ -99,11 +99,12 @@ class SelectionMixin(BayesianEstimator):
 
         R-hat says nothing of an indicator that never moves.
         """
-        columns, disagree = {}, np.zeros(0, bool)
+        columns: dict[str, np.ndarray] = {}
+        disagree = np.zeros(self.n_features_in_, bool)
         for name, direct in (("inclusion", False), ("direct_inclusion", True)):
             low, high = map(self._by_feature, chain_range(self._indicators(direct)))
             columns |= {f"{name}_min": low, f"{name}_max": high}
-            disagree = (high - low > MOST_DISAGREEMENT) | (disagree if direct else False)
+            disagree |= high - low > MOST_DISAGREEMENT
         return pd.DataFrame(columns | {"disagree": disagree}, index=self._labels)
 
     @property
@@ -112,10 +113,10 @@ class SelectionMixin(BayesianEstimator):
         return "selection" in self.idata_.children
 
     @property
-    def _selection(self) -> xr.DataTree:
+    def _selection(self) -> xr.Dataset:
         if not self._is_sparse:
             raise ValueError("Only a sparse fit has exact zeros to select by. Fit with sparse=True.")
-        return self.idata_.children["selection"]
+        return self.idata_.children["selection"].dataset
 
     def _indicators(self, direct: bool) -> Bool[np.ndarray, "chain draw p"]:
         return self._selection["direct_included" if direct else "included"].values

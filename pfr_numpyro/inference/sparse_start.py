@@ -1,5 +1,7 @@
 """Dispersed starting points for the sparse sweep, in NumPy."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 
@@ -18,13 +20,18 @@ def sparse_starting_states(
     k = int(data.n_factors)
     states = []
     for dense in starting_states(data, k, prior, binary, count, rng):
-        dense = dense._replace(direct_local_scale=np.ones_like(dense.psi), theta_local_scale=np.ones(k))
+        dense = _with(dense, direct_local_scale=np.ones_like(dense.psi), theta_local_scale=np.ones(k))
         if k and prior.is_paper:
             turned = _rotate(dense, np.linalg.qr(dense.loadings[:, :k], mode="complete")[0].T)
-            states.append(SparseState(turned._replace(loadings=np.triu(turned.loadings))))
+            states.append(SparseState(_with(turned, loadings=np.triu(turned.loadings))))
         else:
             states.append(_grouped_start(dense, rng) if k else SparseState(dense))
     return states
+
+
+def _with(state: RegressionState, **fields: Any) -> RegressionState:
+    """A start holds NumPy arrays where a running chain holds JAX's."""
+    return state._replace(**fields)
 
 
 def _rotate(state: RegressionState, rotation: Float[np.ndarray, "k k"]) -> RegressionState:
@@ -37,7 +44,7 @@ def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseSt
     random_rotation = np.linalg.qr(rng.standard_normal((k, k)))[0]
     size = np.sqrt((dense.loadings**2).sum(0) + dense.psi**2)
     turned = _rotate(dense, varimax(random_rotation @ np.asarray(dense.loadings / size)) @ random_rotation)
-    units = turned.loadings / turned.psi
+    units = np.asarray(turned.loadings / turned.psi)
     units = np.where(n * units**2 > 2 * np.log(p + 20), units, 0)
     members = units != 0
     scale = np.sqrt((units**2).sum(1) / np.maximum(members.sum(1), 1))
@@ -48,4 +55,4 @@ def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseSt
     counts = np.append(members.sum(1), p - members.any(0).sum()) + 0.5
     weights = sum(SparsePrior.weight_concentration(k)) * counts / counts.sum()
     scales = rng.uniform(0.5, 2, 2) + np.array([sparse.OVERLAP_SCALE.low, sparse.LOADING_SPREAD.low])
-    return SparseState._make([turned._replace(**fields), np.log(weights), *scales])
+    return SparseState._make([_with(turned, **fields), np.log(weights), *scales])

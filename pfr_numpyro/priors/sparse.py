@@ -57,7 +57,11 @@ class SparsePrior(RegressionPrior):
         """Add point masses to a resolved prior for ``n_features`` predictors."""
         expected = expected_direct_effects
         if expected is not None:
-            if isinstance(expected, bool) or not isinstance(expected, Real) or not 0 < expected < n_features:
+            if (
+                isinstance(expected, bool)
+                or not isinstance(expected, Real)
+                or not 0 < float(expected) < n_features
+            ):
                 raise ValueError(
                     "expected_direct_effects must be None, or a number above 0 and below the number of "
                     f"predictors ({n_features}), not {expected!r}."
