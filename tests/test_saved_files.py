@@ -1,0 +1,55 @@
+"""Files of every released format still open, and give the answers that they gave.
+
+``python -m tests.test_saved_files`` adds the current format's files. Never replace older ones.
+"""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, load
+from pfr_numpyro.posterior.storage import FORMAT_VERSION
+
+FOLDER = Path(__file__).parent / "saved"
+NEW = pd.DataFrame([[0.5, -1.0, 2.0, 0.0, 1.0], [1.5, np.nan, -0.5, 0.3, -2.0]], columns=list("abcde"))
+METHODS = ("predict_interval", "predict_proba", "score_samples", "transform")
+ATTRIBUTES = ("coef_", "inclusion_probability_", "covariance_", "loadings_")
+SHORT = {"num_warmup": 50, "num_samples": 8, "num_chains": 2, "random_state": 0}
+KINDS = {
+    "regressor": PartialFactorRegressor(covariates=["e"], **SHORT),
+    "sparse_classifier": PartialFactorClassifier(sparse=True, **SHORT),
+    "covariance": FactorCovariance(n_shards=2, **SHORT),
+}
+
+
+def answers(model):
+    found = {name: getattr(model, name)(NEW) for name in METHODS if hasattr(model, name)}
+    found |= {name: getattr(model, name) for name in ATTRIBUTES if hasattr(model, name)}
+    return {
+        name: np.asarray(value).tolist() for name, value in (found | {"sd": model.summary()["sd"]}).items()
+    }
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_released_file_gives_its_answers(kind, version):
+    path = FOLDER / f"{kind}_{version}.nc"
+    found = answers(load(path))
+    for name, expected in json.loads(path.with_suffix(".json").read_text()).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(2 * rng.normal(size=(30, 1)) + rng.normal(size=(30, 5)), columns=NEW.columns)
+    for kind, model in KINDS.items():
+        path = FOLDER / f"{kind}_{FORMAT_VERSION}.nc"
+        if not path.exists():
+            y = X["a"] + rng.normal(size=30)
+            model.fit(X, y > 0 if "classifier" in kind else y).save(path)
+            path.with_suffix(".json").write_text(json.dumps(answers(model)) + "\n")
