@@ -17,7 +17,7 @@ from pfr_numpyro.inference.covariance import starting_sites
 from pfr_numpyro.inference.runner import numerics
 from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.updates.scores import draw_scores
+from pfr_numpyro.updates.scores import solve_scores
 
 K, WARMUP, DRAWS = 20, 250, 5000
 PRIOR = CovariancePrior.resolve("paper")
@@ -26,7 +26,9 @@ PRIOR = CovariancePrior.resolve("paper")
 def textbook_sweep(X, state, key):
     (n, p), (loadings, noise_precision, delta), keys = X.shape, state, jax.random.split(key, 5)
     weighted = loadings.T * noise_precision
-    scores = draw_scores(keys[0], jnp.eye(K) + weighted @ loadings, weighted @ X.T).T
+    scores = solve_scores(
+        jnp.eye(K) + weighted @ loadings, weighted @ X.T, jax.random.normal(keys[0], (K, len(X)))
+    ).T
     phi = jax.random.gamma(keys[1], 2.0, (p, K)) / ((3 + jnp.cumprod(delta) * loadings**2) / 2)
     precisions = noise_precision[:, None, None] * (scores.T @ scores) + (phi * jnp.cumprod(delta))[
         ..., None

@@ -160,6 +160,8 @@ def test_labelled_weights_are_matched_by_name():
     assert_allclose(posterior.multiply(weights[::-1]), posterior.multiply(weights.to_numpy()))
     with pytest.raises(ValueError, match="labels differ"):
         posterior.multiply(weights.rename({"v0": "other"}))
+    with pytest.raises(ValueError, match="labels differ"):
+        posterior.multiply(weights.add_prefix("other"))
 
 
 @pytest.mark.parametrize(

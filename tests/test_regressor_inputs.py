@@ -4,6 +4,7 @@ import datetime
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -151,3 +152,31 @@ def test_bad_priors_and_levels_are_named():
 def test_scaling_gives_unit_spread_for_any_finite_values(values):
     scaled = fit_scaling(values).apply(values)
     np.testing.assert_allclose(np.nanstd(scaled, axis=0, ddof=1), 1, rtol=1e-6)
+
+
+def test_row_labels_may_lag_but_not_be_shuffled():
+    names = [f"s{row}" for row in range(N + 1)]
+    table = X.set_axis(names[:-1])
+    model = short_fit(table, y.set_axis(names[1:]))
+    misspelt = y.set_axis([*names[:-2], "s39 "])[::-1]
+    for method in (model.fit, model.score):
+        with pytest.raises(ValueError, match="different orders"):
+            method(table, misspelt)
+
+
+def test_score_leaves_out_rows_without_a_response():
+    model = short_fit(X, y)
+    assert model.score(X, y.where(y.index >= 10)) == pytest.approx(model.score(X[10:], y[10:]))
+
+
+def test_columns_that_the_data_say_nothing_of_get_zero():
+    rows = np.arange(N)
+    table = X.assign(batch=rows < 10, thin=np.where(rows < 2, 1 + 1e-3 * rows, np.nan))
+    model = short_fit(table, y.where(rows >= 10), covariates=["batch"])
+    assert model.coef_[-2:].tolist() == [0, 0]
+
+
+def test_arrow_tables_and_numpy_settings_are_taken(tmp_path):
+    prior = RegressionPrior(max_effect=np.int64(3))
+    short_fit(pa.table(X), y, prior=prior, num_chains=np.int64(2)).save(tmp_path / "model.nc")
+    assert np.array_equal(load(tmp_path / "model.nc").predict(X), short_fit(X, y).predict(X))

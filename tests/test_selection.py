@@ -77,7 +77,7 @@ def test_chains_that_never_move_but_disagree_are_reported(model):
     stuck.idata_["selection"]["direct_included"].values[..., 5] = np.arange(4)[:, None] == 0
     table = stuck.chain_agreement()
     assert table.index[table["disagree"]].tolist() == ["x5"]
-    with pytest.warns(ConvergenceWarning, match="disagree.*x5"):
+    with pytest.warns(ConvergenceWarning, match=r"disagree.*x5.*thinning=\d+\."):
         stuck._warn_if_chains_disagree()
 
 
@@ -163,3 +163,18 @@ def test_a_dense_refit_forgets_the_selection(groups, model):
     assert not hasattr(dense.fit(groups[1], groups[0].y), "inclusion_probability_")
     with pytest.raises(ValueError, match="sparse=True"):
         dense.select()
+
+
+def test_a_classifiers_factor_effects_are_on_the_scale_of_its_coefficients():
+    rng = np.random.default_rng(0)
+    factor = rng.normal(size=120)
+    X = factor[:, None] + 0.3 * rng.normal(size=(120, 12))
+    fit = short_fit(X, 2 * factor + rng.normal(size=120) > 0, PartialFactorClassifier, n_factors=1, **RUN)
+    kept, posterior = fit.idata_["factor_draws"], fit.idata_.posterior
+    draws = kept["snapshot"].values
+    loadings, psi = kept["loadings"].values[..., 0], kept["psi"].values
+    weights = loadings / psi**2 / (1 + (loadings**2 / psi**2).sum(-1, keepdims=True))
+    implied = weights * fit.idata_["selection"]["factor_effect"].values / X.std(0, ddof=1)
+    pure = ~fit.idata_["selection"]["direct_included"].values[:, draws].any(-1)
+    assert pure.any()
+    np.testing.assert_allclose(abs(implied[pure]), abs(posterior["beta"].values[:, draws][pure]), rtol=1e-4)

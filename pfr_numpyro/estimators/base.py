@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 from sklearn import get_config
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.display import summary_html
@@ -48,11 +49,25 @@ class BayesianEstimator(BaseEstimator):
     dtype: str
     random_state: Any
     progress_bar: bool | None
+    n_factors_: int
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of ``transform``'s columns."""
+        check_is_fitted(self)
+        return np.array([f"factor{index}" for index in range(self.n_factors_)], dtype=object)
 
     def save(self, path: PathLike) -> None:
         """Write the fitted estimator to one netCDF file, which ``load`` and ArviZ both open."""
         check_is_fitted(self)
-        attrs = {"estimator": type(self).__name__, "parameters": json.dumps(self._plain_parameters())}
+        attrs = {
+            "estimator": type(self).__name__,
+            "parameters": json.dumps(self._plain_parameters(), default=np.generic.item),
+        }
         if self._columns is not None:
             attrs["columns"] = encode_labels(self._columns)
             attrs["column_levels"] = encode_labels(self._columns.names)
@@ -79,10 +94,7 @@ class BayesianEstimator(BaseEstimator):
         return cls(**parameters)._adopt(tree, columns)
 
     def _plain_parameters(self) -> dict[str, Any]:
-        parameters = {
-            name: value.item() if isinstance(value, np.generic) else value
-            for name, value in self.get_params().items()
-        }
+        parameters = self.get_params()
         if isinstance(self.prior, self.prior_type):
             parameters["prior"] = dataclasses.asdict(parameters["prior"])
         if parameters.get("covariates") is not None:

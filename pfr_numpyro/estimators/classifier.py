@@ -64,3 +64,7 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
         """The more probable class."""
         more_probable = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[more_probable]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy, over the rows that have a response."""
+        return super().score(*self._labelled_rows(X, y, sample_weight))

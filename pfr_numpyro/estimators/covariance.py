@@ -10,7 +10,6 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float, Int
 from sklearn.base import TransformerMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
@@ -105,11 +104,6 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         self.dtype = dtype
         self.random_state = random_state
         self.progress_bar = progress_bar
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -215,10 +209,6 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         """The rows' scores on the factors of ``loadings_``."""
         values = self._read_new(X).values
         return self._factors.scores(values)
-
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        check_is_fitted(self)
-        return np.array([f"factor{index}" for index in range(self.n_factors_)], dtype=object)
 
     @property
     def loadings_(self) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from pfr_numpyro.inference.covariance import CovarianceRunner, ShardDraws
 from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
 from pfr_numpyro.posterior.covariance import CovariancePosterior
 from pfr_numpyro.posterior.covariance_factors import signal_entries
-from pfr_numpyro.posterior.diagnostics import MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
+from pfr_numpyro.posterior.diagnostics import FEWEST_DRAWS_TO_EXTEND, MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
 from pfr_numpyro.posterior.labels import coordinate
 
 # A variance is the square of a scale, and must itself be a normal floating-point number.
@@ -86,8 +86,7 @@ def sample_posterior(
     step = FIRST_THINNING if automatic else int(thinning)
     runner.warm_up()
     posterior = combine_draws(runner.sample(step), table, scaling)
-    # With few draws it is their number that falls short, and thinning cannot help.
-    worthwhile = table.values.size <= SMALL_TABLE and len(posterior.rho) >= 10 * MIN_ESS
+    worthwhile = table.values.size <= SMALL_TABLE and len(posterior.rho) >= FEWEST_DRAWS_TO_EXTEND
     if automatic and worthwhile and runner.agreed(_shortfall(posterior) is not None):
         del posterior
         step = SECOND_THINNING

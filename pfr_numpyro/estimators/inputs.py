@@ -32,7 +32,7 @@ def read_table(X: Any, *, min_rows: int = 1, expected: pd.Index | None = None) -
     """Check X. A frame is put in the order of ``expected``, the labels seen in ``fit``."""
     columns = rows = None
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
-        X = pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
+        X = pd.DataFrame({name: np.asarray(X[name]) for name in getattr(X, "column_names", X.columns)})
     if isinstance(X, pd.DataFrame):
         if expected is not None:
             X = X.iloc[:, _positions(X.columns, expected)]

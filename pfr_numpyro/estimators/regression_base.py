@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 from sklearn.base import TransformerMixin
-from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
@@ -78,11 +77,6 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self.random_state = random_state
         self.progress_bar = progress_bar
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        return tags
-
     def _check_settings(self) -> None:
         super()._check_settings()
         require_flag("sparse", self.sparse)
@@ -98,9 +92,14 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self._check_settings()
         prior = RegressionPrior.resolve(self.prior, binary=self._binary, dtype=self.dtype)
         table = read_table(X, min_rows=MIN_ROWS)
-        y, y_center, y_scale, attrs = self._encode_response(read_response(y, table, type(self).__name__))
+        y = read_response(y, table, type(self).__name__)
+        if y.count() < MIN_ROWS:
+            raise ValueError(
+                f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
+            )
+        y, y_center, y_scale, attrs = self._encode_response(y)
         require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
-        design = plan_design(table, self.covariates, self.standardize)
+        design = plan_design(table, self.covariates, self.standardize, ~np.isnan(y))
         predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
         if self.sparse:
             prior = SparsePrior.over(prior, self.expected_direct_effects, len(labels))
@@ -173,10 +172,6 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         values = self._read_new(X).values
         return self._factor_model.scores(self._design.predictors(values))
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        check_is_fitted(self)
-        return np.array([f"factor{index}" for index in range(self.n_factors_)], dtype=object)
-
     @property
     def loadings_(self) -> pd.DataFrame:
         """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
@@ -201,6 +196,14 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             "outlier": (distances > limits).any(axis=1),
         }
         return pd.DataFrame(columns, index=table.rows)
+
+    def _labelled_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The arguments of ``score``, checked as in ``fit``, and without the rows that have no response."""
+        table = self._read_new(X)
+        y = read_response(y, table, type(self).__name__)
+        known = y.notna().to_numpy()
+        weights = None if sample_weight is None else np.asarray(sample_weight)[known]
+        return table.values[known], np.array(y[known].tolist()), weights
 
     def _predictive(self, X: Any) -> Predictive:
         values = self._read_new(X).values

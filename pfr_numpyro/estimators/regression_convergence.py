@@ -10,13 +10,11 @@ import pandas as pd
 
 from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.inference.runner import Run, Schedule
-from pfr_numpyro.posterior.diagnostics import MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
+from pfr_numpyro.posterior.diagnostics import FEWEST_DRAWS_TO_EXTEND, MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
 
 MOST_THINNING = 48
 # The multiply-adds of Gram matrices that an automatic run may spend on one draw.
 WORK_PER_DRAW = 2e8
-# With fewer draws than this in all, it is their number that falls short, and thinning cannot help.
-FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 
 
 def diagnose(run: Run, binary: bool) -> pd.DataFrame:

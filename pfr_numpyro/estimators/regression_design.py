@@ -12,6 +12,8 @@ from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.scaling import fit_scaling
 
 MIN_ROWS = 3
+# The spread of fewer values than this can be far too small by chance, so their column counts as empty.
+FEWEST_VALUES = 5
 
 
 class Design(NamedTuple):
@@ -39,13 +41,19 @@ class Design(NamedTuple):
             )
 
 
-def plan_design(table: Table, covariates: Any, standardize: bool) -> Design:
-    """Covariates are always scaled one by one, since their units are unrelated to the predictors'."""
+def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool[np.ndarray, " n"]) -> Design:
+    """Covariates are always scaled one by one, since their units are unrelated to the predictors'.
+
+    Only the ``labelled`` rows, those with a response, say anything of a covariate's effect.
+    """
     named = np.zeros(table.values.shape[1], bool)
     named[covariate_positions(covariates, table.labels)] = True
+    known = (~np.isnan(table.values)).sum(axis=0) >= min(FEWEST_VALUES, len(labelled))
     center, scale, varies = np.zeros(len(named)), np.ones(len(named)), np.zeros(len(named), bool)
-    for role, separately in ((named, True), (~named, standardize)):
-        center[role], scale[role], varies[role] = fit_scaling(table.values.compress(role, axis=1), separately)
+    for role, rows, separately in ((named, labelled, True), (known & ~named, slice(None), standardize)):
+        center[role], scale[role], varies[role] = fit_scaling(
+            table.values.compress(role, axis=1)[rows], separately
+        )
     design = Design(center, scale, varies & ~named, varies & named)
     design._replace(is_covariate=named).refuse_covariate_gaps(table.values, table.labels)
     return design
@@ -84,18 +92,20 @@ def read_response(y: Any, table: Table, estimator: str) -> pd.Series:
         y = pd.Series(column_or_1d(np.asarray(y), warn=True)).infer_objects()
     if len(y) != len(table.values):
         raise ValueError(f"X and y have inconsistent numbers of samples: {len(table.values)} and {len(y)}.")
-    if (
-        rows is not None
-        and table.rows is not None
-        and not rows.equals(table.rows)
-        and set(rows) == set(table.rows)
-    ):
+    if rows is not None and table.rows is not None and _in_different_orders(table.rows, rows):
         raise ValueError(
-            "X and y have the same row labels in different orders. Pass y.loc[X.index] to match them by "
+            "X and y have row labels in different orders. Pass y.loc[X.index] to match them by "
             "label, or y.to_numpy() to match them by position."
         )
-    if y.count() < MIN_ROWS:
-        raise ValueError(
-            f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
-        )
     return y
+
+
+def _in_different_orders(first: pd.Index, second: pd.Index) -> bool:
+    """Whether the labels that two indexes share are out of order. A lag between them keeps the order."""
+    labels = [index.tolist() for index in (first, second)]
+    shared = set(labels[0]) & set(labels[1])
+    # Rows that are merely numbered, as from an array, share labels with a sample of rows by accident.
+    if len(shared) < len(first) and any(index.equals(pd.RangeIndex(len(index))) for index in (first, second)):
+        return False
+    orders = [list(dict.fromkeys(label for label in each if label in shared)) for each in labels]
+    return orders[0] != orders[1]

@@ -82,3 +82,7 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         return self._predictive(X).apply(
             lambda mixture: np.column_stack([mixture.quantile(tail) for tail in tails])
         )
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², over the rows that have a response."""
+        return super().score(*self._labelled_rows(X, y, sample_weight))

@@ -1,7 +1,6 @@
 """What a user reads off a regression that was fitted with ``sparse=True``."""
 
 import warnings
-from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -24,7 +23,6 @@ class SelectionMixin(BayesianEstimator):
     """Covariates are always included, and constant columns never. Neither is ever selected."""
 
     _design: Design
-    get_feature_names_out: Callable[[], np.ndarray]
 
     def sign_probabilities(self) -> pd.DataFrame:
         """The probability that each coefficient is negative, zero and positive. Dense fits have it too."""
@@ -144,10 +142,11 @@ class SelectionMixin(BayesianEstimator):
     def _warn_if_chains_disagree(self) -> None:
         disagree = self.chain_agreement()["disagree"].to_numpy()
         if disagree.any():
+            thinning = self.idata_["diagnostics"].attrs["thinning"]
             warnings.warn(
                 f"The chains disagree by more than {MOST_DISAGREEMENT} on the inclusion of {disagree.sum()} "
                 f"predictor(s) ({name_some(self._labels[disagree])}): see chain_agreement(). Fit again with "
-                f"num_warmup={4 * max(self.num_warmup, 125)} and thinning={4 * self.thinning}.",
+                f"num_warmup={4 * max(self.num_warmup, 125)} and thinning={4 * thinning}.",
                 ConvergenceWarning,
                 stacklevel=3,
             )

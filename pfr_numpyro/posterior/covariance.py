@@ -258,11 +258,7 @@ class CovariancePosterior:
             given, fitted = vectors.axes[-1].map(str), self.tree["constant_data"].indexes["feature"].map(str)
             if given.is_unique and set(given) == set(fitted):
                 vectors = np.asarray(vectors)[..., given.get_indexer(fitted)]
-            elif (
-                not given.equals(fitted)
-                and given.isin(fitted).any()
-                and vectors.axes[-1].dtype.kind not in "iu"
-            ):
+            elif not (given.equals(fitted) or _unlabelled(given) or _unlabelled(fitted)):
                 raise ValueError("These labels differ from the columns seen in fit.")
         vectors = np.asarray(vectors, dtype=float)
         if vectors.ndim not in (1, 2) or vectors.shape[-1] != self.n_features:
@@ -272,6 +268,11 @@ class CovariancePosterior:
         if np.isinf(vectors).any() or (not gaps and np.isnan(vectors).any()):
             raise ValueError("These vectors must be finite.")
         return vectors
+
+
+def _unlabelled(labels: Any) -> bool:
+    """Whether labels, as text, are just the positions."""
+    return all(label == str(position) for position, label in enumerate(labels))
 
 
 def _blocks(count: int, entries_each: int) -> Iterator[slice]:

@@ -18,6 +18,8 @@ BLOCK = 32
 MIN_DRAWS = 8
 MAX_R_HAT = 1.05
 MIN_ESS = 100
+# With fewer draws than this in all, it is their number that falls short, and thinning cannot help.
+FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 
 
 class Mixing(NamedTuple):

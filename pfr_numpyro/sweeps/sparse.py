@@ -52,5 +52,7 @@ class SparseSampler:
         return draw | {"included": nonzero_beta(inner, self.prior), "direct_included": inner.direct != 0}
 
     def snapshot(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
-        arrays = RegressionSampler(self.prior, self.binary).snapshot(state.regression, data)
-        return arrays | {"theta": state.regression.theta}
+        """A probit's θ is in residual standard deviations, as its β is."""
+        inner, dense = state.regression, RegressionSampler(self.prior)
+        unit = dense.record(inner, data)["residual_sd"] if self.binary else 1.0
+        return dense.snapshot(inner, data) | {"theta": inner.theta / unit}
