@@ -33,7 +33,7 @@ def drift(prior, n_shards=1, rho=1.0, gaps=False, multiple=1, buffer=K, problems
         model = handlers.seed(handlers.substitute(models.divide_and_conquer, values or {}), key)
         with handlers.trace() as trace:
             result = model(None, K, n_shards, rho, prior=prior, shape=(N, P))
-        return result, {name: site["value"] for name, site in trace.items()}
+        return result, {name: site["value"] for name, site in trace.items() if site["type"] == "sample"}
 
     def simulate(key):
         sites = run_model(key)[1]

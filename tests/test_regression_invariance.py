@@ -16,7 +16,7 @@ def test_a_psi_step_that_leaves_out_y_is_caught(monkeypatch):
         return scales.update_scales(stream, values, count, squares, shape, low)
 
     monkeypatch.setattr(regression_factors, "update_scales", without_y)
-    assert PROBLEM_KINDS["paper"].drift(problems=20_000).drifting
+    assert PROBLEM_KINDS["paper"].drift().drifting
 
 
 def test_a_relocation_that_ignores_the_data_is_caught(monkeypatch):
@@ -26,4 +26,4 @@ def test_a_relocation_that_ignores_the_data_is_caught(monkeypatch):
         return relocate(stream, local, omega, sigma, design, jnp.zeros_like(target), *rest)
 
     monkeypatch.setattr(regression_coefficients, "relocate_scales", blind)
-    assert PROBLEM_KINDS["default"].drift(problems=20_000).drifting
+    assert PROBLEM_KINDS["default"].drift().drifting
