@@ -89,6 +89,20 @@ def test_float32_samples_the_same_posterior(fitted):
     assert np.abs(z_scores(*(prediction_draws(model, X_new[:10]) for model in (single, fitted)))).max() < 4
 
 
+def test_float32_comes_back_from_a_huge_local_scale(monkeypatch):
+    start = regression_run.starting_states
+
+    def far_out(*arguments):
+        states = start(*arguments)
+        return [
+            state._replace(theta_local_scale=np.array([1e5, 1.0]), theta=np.full(2, 0.1)) for state in states
+        ]
+
+    monkeypatch.setattr(regression_run, "starting_states", far_out)
+    model = short_fit(X, y, n_factors=2, prior="paper", dtype="float32", num_warmup=200)
+    assert model.score(X_new, y_new) > 0.5
+
+
 def test_a_seed_fixes_the_draws_and_a_refit_compiles_nothing(fitted):
     compiled = runner.advance._cache_size()
     noise = np.random.default_rng(0).normal(size=(N, P + 1))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -145,7 +146,7 @@ def update_coefficients(
 
     Rows without a response are left out, so their latent responses must be drawn again before use.
     """
-    p, k = len(state.psi), len(state.theta)
+    before, p, k = state, len(state.psi), len(state.theta)
     columns = regression_columns(state, data, prior)
     design, local = columns.design, state.direct_local_scale
     grams = {"direct_scale": gram(design, local)}
@@ -180,16 +181,24 @@ def update_coefficients(
     terms = [(design, jnp.stack(parts)), (columns.scores, (spread * state.theta_local_scale)[None])]
     (direct, *ridge), (theta,) = block.draw_coefficients(stream, root, target, state.scales["sigma"], terms)
 
+    state = state._replace(
+        direct=direct, theta=theta, ridge=ridge[0] if ridge else None, direct_local_scale=local
+    )
+    if target.dtype == jnp.float32:
+        # A rare excursion of a local scale makes the covariance singular in float32. Leaving the block
+        # out for such scales is exact, and the slice step below soon brings them back.
+        usable = jnp.isfinite(direct).all()
+        state = jax.tree.map(lambda new, old: jnp.where(usable, new, old), state, before)
+        omega, spread = state.scales["direct_scale"], theta_spread(state)
+
     local = slice_local_scales(
         stream,
-        jnp.concatenate([local, state.theta_local_scale]),
-        jnp.concatenate([direct / omega, theta / spread]),
+        jnp.concatenate([state.direct_local_scale, state.theta_local_scale]),
+        jnp.concatenate([state.direct / omega, state.theta / spread]),
         np.repeat([prior.local_scale(p, binary).high, prior.theta_local_scale(binary).high], [p, k]),
     )
     return state._replace(
-        direct=direct,
-        theta=jnp.where(active_factors(state, data), theta, 0),
-        ridge=ridge[0] if ridge else None,
+        theta=jnp.where(active_factors(state, data), state.theta, 0),
         direct_local_scale=local[:p],
         theta_local_scale=local[p:],
     )
