@@ -188,7 +188,9 @@ def update_coefficients(
         # A rare excursion of a local scale makes the covariance singular in float32. Leaving the block
         # out for such scales is exact, and the slice step below soon brings them back.
         usable = jnp.isfinite(direct).all()
-        state = jax.tree.map(lambda new, old: jnp.where(usable, new, old), state, before)
+        state = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(usable, new, old), state, before
+        )
         omega, spread = state.scales["direct_scale"], theta_spread(state)
 
     local = slice_local_scales(
