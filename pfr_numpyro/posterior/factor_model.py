@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import stdtrit
 
+from pfr_numpyro.posterior.alignment import PASSES, match_loadings
 from pfr_numpyro.priors.spectrum import principal_scores, residual_scale
 
 FOLDS = 10
@@ -89,11 +90,8 @@ def typical_factor_model(
     reference = loadings[0].astype(float)
     if not reference.size:
         return FactorModel(reference, mean_psi, x_mean.mean(axis=0, dtype=float))
-    for _ in range(2):
-        left, _, right = np.linalg.svd([draw.T @ reference for draw in loadings])
-        reference = sum(draw @ turn for draw, turn in zip(loadings, left @ right, strict=True)) / len(
-            loadings
-        )
+    for _ in range(PASSES):
+        reference = match_loadings(loadings.mT, reference.T).mean.T
     axes = reference @ np.linalg.eigh(reference.T @ reference)[1][:, ::-1]
     signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0))
     return FactorModel(axes * signs, mean_psi, x_mean.mean(axis=0, dtype=float))
