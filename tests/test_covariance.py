@@ -1,6 +1,7 @@
 """FactorCovariance as its users meet it. Most fits share one shape, and so one compiled program."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -261,3 +262,18 @@ def test_bad_columns_are_named(frame, column, message):
 def test_an_absurd_number_of_factors_is_refused_at_once(frame):
     with pytest.raises(MemoryError, match="Lower n_factors"):
         fit(frame, n_factors=10**7)
+
+
+def test_entries_that_independent_shards_hold_at_zero_do_not_count_as_unconverged(frame):
+    """Three of the five shards have one column, whose entries with all others are exactly zero."""
+    with warnings.catch_warnings(action="error", category=ConvergenceWarning):
+        model = FactorCovariance(1, n_shards=5, rho=0.0, random_state=0).fit(frame.iloc[:, :7])
+    assert model.summary().ess.isna().any()
+    assert "draws, converged" in model._repr_mimebundle_()["text/html"]
+
+
+def test_a_warning_made_an_error_keeps_the_fit(frame):
+    model = FactorCovariance(**SHORT | {"num_samples": 10})
+    with warnings.catch_warnings(action="error"), pytest.raises(ConvergenceWarning):
+        model.fit(frame)
+    assert model.covariance_draws([0], [1]).shape == (2, 10, 1)

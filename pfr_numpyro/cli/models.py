@@ -14,6 +14,7 @@ import pfr_numpyro
 from pfr_numpyro.cli.config import Config, Report
 from pfr_numpyro.estimators import baselines
 from pfr_numpyro.inference.stores import Job, size_in_bytes
+from pfr_numpyro.posterior.diagnostics import Mixing
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000
@@ -165,11 +166,7 @@ class Covariance(Model):
             estimator.summary(self.report.interval),
         )
         moments = {"location": estimator.location_, "variance": estimator.posterior_.variances()}
-        mixing = {
-            "r_hat": entries["r_hat"].max(),
-            "ess": entries["ess"].min(),
-            "median_ess": entries["ess"].median(),
-        }
+        mixing = Mixing(entries["r_hat"].to_numpy(), entries["ess"].to_numpy()).overall()
         tables = {
             "coefficients.csv": pd.DataFrame(moments, loadings.index),
             "loadings.csv": loadings,

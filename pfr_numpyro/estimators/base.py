@@ -15,8 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.display import summary_html
 from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.files import PathLike
 from pfr_numpyro.posterior.labels import decode_labels, encode_labels, from_plain
-from pfr_numpyro.posterior.storage import PathLike, write_tree
+from pfr_numpyro.posterior.storage import write_tree
 
 
 def require_count(name: str, value: Any, minimum: int) -> None:
@@ -37,7 +38,6 @@ class BayesianEstimator(BaseEstimator):
     """
 
     prior_type: ClassVar[type]
-    _automatic: ClassVar[tuple[str, ...]] = ("n_factors",)
 
     n_factors: int | str
     prior: Any
@@ -121,7 +121,7 @@ class BayesianEstimator(BaseEstimator):
         least = {"n_factors": 0, "num_warmup": 0, "num_samples": 1, "num_chains": 1, "thinning": 1}
         for name, minimum in least.items():
             value = getattr(self, name)
-            if name not in self._automatic:
+            if name not in ("n_factors", "thinning"):
                 require_count(name, value, minimum)
             elif not (isinstance(value, str) and value == "auto"):
                 require_count(f'{name}, unless "auto",', value, minimum)

@@ -13,8 +13,9 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
+from pfr_numpyro.estimators.convergence import Attempt, longer_run, warn_if_unconverged
 from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, sample_posterior
-from pfr_numpyro.estimators.inputs import name_some, read_table
+from pfr_numpyro.estimators.inputs import Table, name_some, read_table
 from pfr_numpyro.inference.covariance import CovarianceJob, CovarianceRunner
 from pfr_numpyro.inference.map import find_mode
 from pfr_numpyro.inference.memory import require_memory
@@ -23,6 +24,8 @@ from pfr_numpyro.posterior.covariance import CovariancePosterior, RegressionDraw
 from pfr_numpyro.posterior.covariance_factors import AlignedFactors, count_each_draw
 from pfr_numpyro.posterior.diagnostics import summarize
 from pfr_numpyro.priors.covariance import CovariancePrior
+
+DEFAULT_SAMPLES = 250
 
 
 class FactorCovariance(TransformerMixin, BayesianEstimator):
@@ -70,7 +73,6 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     """
 
     prior_type = CovariancePrior
-    _automatic = ("n_factors", "thinning")
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         rho: float | str = 1.0,
         method: str = "gibbs",
         num_warmup: int = 250,
-        num_samples: int = 250,
+        num_samples: int = DEFAULT_SAMPLES,
         num_chains: int = 4,
         thinning: int | str = "auto",
         max_draws_gib: float = 1.0,
@@ -125,30 +127,41 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         prior, table = CovariancePrior.resolve(self.prior), read_table(X, min_rows=2)
         scaling = checked_scaling(table, self.standardize)
         n_factors = None if isinstance(self.n_factors, str) else int(self.n_factors)
-        with numerics(self.dtype):
-            if self.method == "map":
+        if self.method == "map":
+            with numerics(self.dtype):
                 mode = find_mode(scaling.apply(table.values), prior, n_factors)
-                posterior = combine_draws(mode, table, scaling)
-            else:
-                job = CovarianceJob(
-                    prior=prior,
-                    n_factors=n_factors,
-                    n_shards=int(self.n_shards),
-                    rho=self.rho if isinstance(self.rho, str) else float(self.rho),
-                    num_chains=self.num_chains,
-                    num_warmup=self.num_warmup,
-                    num_samples=self.num_samples,
-                    max_draw_bytes=self.max_draws_gib * 2**30,
-                    dtype=self.dtype,
-                    progress_bar=self.progress_bar,
-                )
-                runner = CovarianceRunner(scaling.apply(table.values), job, self._seed())
-                posterior = sample_posterior(runner, self.thinning, table, scaling)
+            return self._finish(combine_draws(mode, table, scaling), table, prior)
+        job = CovarianceJob(
+            prior=prior,
+            n_factors=n_factors,
+            n_shards=int(self.n_shards),
+            rho=self.rho if isinstance(self.rho, str) else float(self.rho),
+            num_chains=self.num_chains,
+            num_warmup=self.num_warmup,
+            num_samples=self.num_samples,
+            max_draw_bytes=self.max_draws_gib * 2**30,
+            dtype=self.dtype,
+            progress_bar=self.progress_bar,
+        )
+        with numerics(self.dtype):
+            runner = CovarianceRunner(scaling.apply(table.values), job, self._seed())
+            attempt = sample_posterior(runner, self.thinning, table, scaling)
+        self._finish(attempt.draws, table, prior)
+        warn_if_unconverged(attempt, self._remedy(attempt))
+        return self
+
+    def _finish(self, posterior: CovariancePosterior, table: Table, prior: CovariancePrior) -> Self:
+        """Add each draw's number of factors to the tree, and become fitted."""
         counts = np.full(posterior.draw_shape, posterior.scaled_loadings.shape[1])
-        if n_factors is None and self.method == "gibbs":
+        if self.n_factors == "auto" and self.method == "gibbs":
             counts = count_each_draw(posterior, len(table.values), prior.redundancy_threshold)
         posterior.tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
         return self._adopt(posterior.tree, table.columns)
+
+    def _remedy(self, attempt: Attempt[CovariancePosterior]) -> str:
+        if (kept := attempt.shape[1]) < self.num_samples:
+            return f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
+        return longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.posterior_ = CovariancePosterior(idata)

@@ -3,20 +3,20 @@
 import dataclasses
 import hashlib
 import json
-import warnings
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from pfr_numpyro.errors import ConvergenceWarning
+from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
 from pfr_numpyro.inference.covariance import CovarianceRunner, ShardDraws
 from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
 from pfr_numpyro.posterior.covariance import CovariancePosterior
 from pfr_numpyro.posterior.covariance_factors import signal_entries
-from pfr_numpyro.posterior.diagnostics import FEWEST_DRAWS_TO_EXTEND, MAX_R_HAT, MIN_DRAWS, MIN_ESS, mixing
+from pfr_numpyro.posterior.diagnostics import mixing
 from pfr_numpyro.posterior.labels import coordinate
 
 # A variance is the square of a scale, and must itself be a normal floating-point number.
@@ -50,7 +50,11 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
     run = hashlib.sha256(draws.noise_variance[:, -1].tobytes()).hexdigest()[:16]
 
     def tree(
-        shard: int, position: np.ndarray, loadings: np.ndarray, mean: np.ndarray, noise: np.ndarray
+        shard: int,
+        position: Int[np.ndarray, " width"],
+        loadings: Float[np.ndarray, "chain draw k width"],
+        mean: Float[np.ndarray, "chain draw width"],
+        noise: Float[np.ndarray, "chain draw width"],
     ) -> xr.DataTree:
         facts = {"position": position, "shard": np.full(len(position), shard), "feature": labels[position]}
         facts |= {"center": scaling.center[position], "scale": scaling.scale[position]}
@@ -80,43 +84,28 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
 
 def sample_posterior(
     runner: CovarianceRunner, thinning: int | str, table: Table, scaling: Scaling
-) -> CovariancePosterior:
-    """Sample, and warn of poor mixing. With ``"auto"``, a poor first run counts as more warm-up."""
-    job, automatic = runner.job, isinstance(thinning, str)
-    step = FIRST_THINNING if automatic else int(thinning)
-    runner.warm_up()
-    posterior = combine_draws(runner.sample(step), table, scaling)
-    worthwhile = table.values.size <= SMALL_TABLE and len(posterior.rho) >= FEWEST_DRAWS_TO_EXTEND
-    if automatic and worthwhile and runner.agreed(_shortfall(posterior) is not None):
-        del posterior
-        step = SECOND_THINNING
+) -> Attempt[CovariancePosterior]:
+    """Warm up and sample. With ``"auto"``, a small table whose chains mix poorly gets one longer run."""
+
+    def sample(step: int) -> Attempt[CovariancePosterior]:
         posterior = combine_draws(runner.sample(step), table, scaling)
-    if shortfall := _shortfall(posterior):
-        kept = posterior.draw_shape[1]
-        remedy = (
-            f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
-            if kept < job.num_samples
-            else f"Fit again with num_warmup={4 * max(job.num_warmup, 64)}, "
-            f"num_samples={max(job.num_samples, 250)} and thinning={4 * step}."
-        )
-        warnings.warn(
-            f"The chains have not converged ({shortfall}). {remedy}", ConvergenceWarning, stacklevel=3
-        )
-    return posterior
+        return Attempt(posterior, posterior.draw_shape, step, worst_tenth(posterior.tree))
+
+    automatic = isinstance(thinning, str)
+    first = FIRST_THINNING if automatic else int(thinning)
+    most = SECOND_THINNING if automatic and table.values.size <= SMALL_TABLE else first
+    runner.warm_up()
+    return sample_until_converged(sample, first, most, SECOND_THINNING // FIRST_THINNING, runner.agreed)
 
 
-def _shortfall(posterior: CovariancePosterior) -> str | None:
-    """What is wrong, unless nine in ten of the entries that carry signal have mixed."""
-    if posterior.draw_shape[1] < MIN_DRAWS:
-        return "too few draws to tell"
-    found = posterior.tree["diagnostics"].dataset
-    r_hat, ess = np.quantile(found["r_hat"].values, 0.9), np.quantile(found["ess"].values, 0.1)
-    if r_hat <= MAX_R_HAT and ess >= MIN_ESS:
-        return None
-    return (
-        f"the worst tenth of the entries with signal has R-hat from {r_hat:.2f} and ESS up to {ess:.0f}; "
-        f"wanted: R-hat at most {MAX_R_HAT}, ESS at least {MIN_ESS}"
-    )
+def worst_tenth(tree: xr.DataTree) -> pd.DataFrame:
+    """The R-hat and ESS that nine in ten of the entries with signal reach.
+
+    An entry that the model holds at zero, as between independent shards, has neither and is left out.
+    """
+    found = tree["diagnostics"].to_dataset().to_dataframe()
+    columns = {"r_hat": found["r_hat"].quantile(0.9), "ess": found["ess"].quantile(0.1)}
+    return pd.DataFrame(columns, index=["the worst tenth of the entries with signal"])
 
 
 def _diagnostics(posterior: CovariancePosterior) -> xr.Dataset:

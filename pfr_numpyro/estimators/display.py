@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from pfr_numpyro.posterior.diagnostics import MAX_R_HAT, MIN_ESS, summarize
+from pfr_numpyro.estimators.convergence import shortfalls
+from pfr_numpyro.estimators.covariance_fit import worst_tenth
+from pfr_numpyro.posterior.diagnostics import summarize
 
 ROWS = 5
 PROB = 0.9
@@ -37,9 +39,9 @@ def summary_html(model: Any) -> str:
 
 
 def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
-    posterior, found = model.idata_["posterior"], model.diagnostics()
+    posterior = model.idata_["posterior"]
     rows = model.idata_["observed_data"].sizes["sample"]
-    facts = [f"{rows:,} responses, {_size(model)}", _run(model, found["r_hat"].max(), found["ess"].min())]
+    facts = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst")]
     if "residual_sd" in posterior:
         facts.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:
@@ -64,17 +66,12 @@ def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     facts = [_size(model) + (f"; {shards} shards, ρ = {posterior.rho.mean():.2g}" if shards > 1 else "")]
     sampled = len(posterior.rho) > 1
     if sampled:
-        facts.append(
-            _run(model, found["r_hat"].quantile(0.9), found["ess"].quantile(0.1), "worst tenth of entries")
-        )
+        facts.append(_run(model, worst_tenth(model.idata_), "worst tenth of entries"))
         facts.append(f"The number of factors has probability {model.n_factors_probability_.max():.2f}")
     else:
         facts.append("One point estimate, without intervals")
-    varies = posterior.shard >= 0
-    noise = posterior.scaled_noise_variance.mean(axis=0, dtype=float)[varies].sum()
-    facts.append(
-        f"The factors explain {1 - noise / posterior.scaled_variances[varies].sum():.0%} of the variance"
-    )
+    explained = 1 - posterior.scaled_mean_noise.sum() / posterior.scaled_variances.sum()
+    facts.append(f"The factors explain {explained:.0%} of the variance")
     rows, cols = found.loc[found["row"] != found["col"], ["row", "col"]].to_numpy().T
     if not len(rows):
         return facts, "No correlation stands out.", pd.DataFrame()
@@ -92,10 +89,10 @@ def _size(model: Any) -> str:
     return f"{model.n_features_in_:,} columns, {model.n_factors_} factor{'s' * (model.n_factors_ != 1)}"
 
 
-def _run(model: Any, r_hat: float, ess: float, scope: str = "worst") -> str:
-    sizes = model.idata_["posterior"].sizes
+def _run(model: Any, mixing: pd.DataFrame, scope: str) -> str:
+    sizes, r_hat, ess = model.idata_["posterior"].sizes, mixing["r_hat"].max(), mixing["ess"].min()
     draws = f"{sizes['chain']} × {sizes['draw']:,} draws"
     if np.isnan(ess):
         return f"{draws}: too few to tell whether they have converged"
-    verdict = "converged" if r_hat <= MAX_R_HAT and ess >= MIN_ESS else "NOT converged"
+    verdict = "converged" if shortfalls(mixing).empty else "NOT converged"
     return f"{draws}, {verdict} ({scope}: R-hat {r_hat:.2f}, ESS {ess:.0f})"

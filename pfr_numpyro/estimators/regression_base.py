@@ -11,20 +11,12 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
+from pfr_numpyro.estimators.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.estimators.inputs import read_table
-from pfr_numpyro.estimators.regression_convergence import (
-    affordable_thinning,
-    sample_until_converged,
-    warn_if_unconverged,
-)
 from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
 from pfr_numpyro.estimators.regression_predictive import Predictive
-from pfr_numpyro.estimators.regression_run import (
-    Units,
-    plan_factors,
-    require_room,
-    start_chains,
-)
+from pfr_numpyro.estimators.regression_run import Units, plan_factors, require_room, start_chains
+from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
@@ -37,13 +29,13 @@ from pfr_numpyro.priors.spectrum import refuse_improper
 from pfr_numpyro.sweeps.regression_start import prepare_data
 
 SNAPSHOTS = 25
+DEFAULT_SAMPLES = 1000
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     """The parameters are described under ``PartialFactorRegressor``."""
 
     prior_type = RegressionPrior
-    _automatic = ("n_factors", "thinning")
     _binary: ClassVar[bool]
 
     def __init__(
@@ -56,7 +48,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         sparse: bool = False,
         expected_direct_effects: float | None = None,
         num_warmup: int = 500,
-        num_samples: int = 1000,
+        num_samples: int = DEFAULT_SAMPLES,
         num_chains: int = 4,
         thinning: int | str = "auto",
         dtype: str = "float64",
@@ -113,7 +105,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         sampler, states = start_chains(data, capacity, prior, self._binary, self.num_chains, seed.spawn(1)[0])
         inputs = (data, Units.of(design, y_scale))
 
-        def sample(states: Sequence[Any], schedule: Schedule) -> Run:
+        def run_from(states: Sequence[Any], schedule: Schedule) -> Run:
             with numerics(self.dtype):
                 return run_chains(
                     sampler, inputs, states, seed.spawn(1)[0], schedule, progress_bar=self.progress_bar
@@ -123,21 +115,21 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             (1, affordable_thinning(*predictors.shape)) if self.thinning == "auto" else [self.thinning] * 2
         )
         schedule = Schedule(self.num_warmup, self.num_samples, least, SNAPSHOTS)
-        run, schedule, diagnostics = sample_until_converged(sample, states, schedule, most, self._binary)
+        attempt = sample_regression(run_from, states, schedule, most, self._binary)
+        run = attempt.draws
 
         groups = posterior_groups(run, table, design, y, y_center, y_scale, self._binary)
-        groups["diagnostics"] = diagnostics.to_xarray().assign_attrs(thinning=int(schedule.thinning))
+        groups["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
         axes = None
         if self.sparse:
             factors = found_factors(run, keep_all=self.n_factors != "auto")
-            groups["selection"], axes = (
-                selection_group(run, factors, predictors, labels, y_scale),
-                factors.loadings,
-            )
+            groups["selection"] = selection_group(run, factors, predictors, labels, y_scale)
+            axes = factors.loadings
         groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor), axes)
         groups["observed_data"].attrs |= attrs
         self._adopt(xr.DataTree.from_dict(groups), table.columns)
-        warn_if_unconverged(diagnostics, schedule, self.num_warmup)
+        remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
+        warn_if_unconverged(attempt, remedy)
         if self.sparse:
             self._warn_if_chains_disagree()
         return self
@@ -175,6 +167,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     @property
     def loadings_(self) -> pd.DataFrame:
         """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
+        check_is_fitted(self)
         design, loadings = self._design, np.zeros((self.n_features_in_, self.n_factors_))
         loadings[design.is_predictor] = self._factor_model.loadings * design.scale[design.is_predictor, None]
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
@@ -208,4 +201,4 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _predictive(self, X: Any) -> Predictive:
         values = self._read_new(X).values
         self._design.refuse_covariate_gaps(values, self._labels)
-        return Predictive(values, self.idata_, self._design, self.coef_, self.intercept_)
+        return Predictive(values, self.idata_, self._design, self._factor_model, self.coef_, self.intercept_)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows
@@ -21,6 +21,7 @@ class Predictive:
         values: Float[np.ndarray, "n feature"],
         idata: xr.DataTree,
         design: Design,
+        typical_model: FactorModel,
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
@@ -28,7 +29,7 @@ class Predictive:
         self.gapped = np.isnan(self.values).any(axis=1)
         self.design, self.coef, self.intercept = design, coef, intercept
         self.factor_draws = idata["factor_draws"]
-        self.typical_model = FactorModel(*(idata["factor_model"][name].data for name in FactorModel._fields))
+        self.typical_model = typical_model
         posterior = idata["posterior"]
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
@@ -52,7 +53,7 @@ class Predictive:
                 parts.append(statistic(mixture(self.values[rows])))
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
 
-    def _blocks(self, chosen: np.ndarray) -> list[np.ndarray]:
+    def _blocks(self, chosen: Bool[np.ndarray, " n"]) -> list[Int[np.ndarray, " _"]]:
         rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // len(self.betas), 1)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 

@@ -6,12 +6,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
-from sklearn.utils.validation import check_is_fitted
 
-from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.covariance import FactorCovariance
-from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.plots.canvas import MOST_TICKS, VERBATIM, name_ticks, short
+from pfr_numpyro.plots.structure import Fitted
 
 # A step this many times the usual one is a stretch of the spectrum that was cut out.
 GAP = 4
@@ -50,20 +48,10 @@ class Columns(NamedTuple):
         ax.margins(x=0.03 if self.few else 0.01)
 
 
-def require_fitted(model: Any, *, regression: bool = False) -> None:
-    if not isinstance(model, PartialFactorEstimator if regression else BayesianEstimator):
-        wanted = (
-            "PartialFactorRegressor or PartialFactorClassifier" if regression else "pfr_numpyro estimator"
-        )
-        raise TypeError(f"This plot needs a fitted {wanted}, not {type(model).__name__}.")
-    check_is_fitted(model)
-
-
-def modelled_columns(model: BayesianEstimator, wavelengths: Any = None) -> Columns:
+def modelled_columns(model: Fitted, wavelengths: Any = None) -> Columns:
     """Without ``wavelengths``, labels that are numbers in fairly even steps are taken for them."""
-    facts = model.idata_["constant_data"]
-    modelled = facts["shard"] >= 0 if isinstance(model, FactorCovariance) else facts["is_predictor"]
-    positions = np.flatnonzero(modelled.data)
+    modelled = model.posterior_.varies if isinstance(model, FactorCovariance) else model._design.is_predictor
+    positions = np.flatnonzero(modelled)
     if not len(positions):
         raise ValueError("Every column is a covariate or constant, so there is none to plot.")
     labels = model._labels.to_flat_index()[positions]

@@ -22,8 +22,8 @@ from pfr_numpyro.plots.canvas import (
     name_ticks,
     percent,
 )
-from pfr_numpyro.plots.columns import modelled_columns, require_fitted
-from pfr_numpyro.plots.structure import Fitted
+from pfr_numpyro.plots.columns import modelled_columns
+from pfr_numpyro.plots.structure import Fitted, require_fitted
 from pfr_numpyro.posterior.diagnostics import describe
 
 CURVES = 4

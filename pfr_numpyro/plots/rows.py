@@ -21,8 +21,7 @@ from pfr_numpyro.plots.canvas import (
     percent,
     short,
 )
-from pfr_numpyro.plots.columns import require_fitted
-from pfr_numpyro.plots.structure import Fitted, chosen_factors, mean_factor_model
+from pfr_numpyro.plots.structure import Fitted, chosen_factors, mean_factor_model, require_fitted
 from pfr_numpyro.posterior.diagnostics import interval_tails
 from pfr_numpyro.posterior.factor_model import distance_limits
 
@@ -87,7 +86,7 @@ def outliers(model: Fitted, X: Any, *, prob: float = 0.99, ax: Axes | None = Non
             )
         posterior = model.posterior_
         distances = mean_factor_model(model).distances(
-            posterior.deviations(table.values)[:, posterior.shard >= 0]
+            posterior.deviations(table.values)[:, posterior.varies]
         )
         limits = distance_limits(distances, prob)
     else:

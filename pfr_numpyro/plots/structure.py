@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from sklearn.utils.validation import check_is_fitted
 
+from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.posterior.alignment import match_loadings
@@ -14,6 +16,15 @@ from pfr_numpyro.posterior.factor_model import FactorModel
 from pfr_numpyro.priors.sparse import LEAST_MEMBERS
 
 type Fitted = FactorCovariance | PartialFactorEstimator
+
+
+def require_fitted(model: Any, *, regression: bool = False) -> None:
+    if not isinstance(model, PartialFactorEstimator if regression else BayesianEstimator):
+        wanted = (
+            "PartialFactorRegressor or PartialFactorClassifier" if regression else "pfr_numpyro estimator"
+        )
+        raise TypeError(f"This plot needs a fitted {wanted}, not {type(model).__name__}.")
+    check_is_fitted(model)
 
 
 def chosen_factors(model: Fitted, factors: Any = None, default: int | None = None) -> Int[np.ndarray, " m"]:
@@ -38,8 +49,7 @@ def mean_factor_model(model: Fitted) -> FactorModel:
     """The aligned mean loadings, and the noise that they leave, on the model's scale."""
     if not isinstance(model, FactorCovariance):
         return model._factor_model
-    posterior = model.posterior_
-    varies = posterior.shard >= 0
+    posterior, varies = model.posterior_, model.posterior_.varies
     loadings = (model.loadings_.to_numpy() / posterior.scale[:, None])[varies]
     psi = np.sqrt(posterior.scaled_variances[varies] - (loadings**2).sum(axis=1))
     return FactorModel(loadings, psi, np.zeros(len(psi)))
@@ -65,7 +75,7 @@ def explained_share_draws(model: Fitted) -> Float[np.ndarray, "chain draw k"]:
 def correlation_matrix(model: Fitted, columns: Int[np.ndarray, " m"]) -> Float[np.ndarray, "m m"]:
     """The correlations of the posterior mean covariance, among some of the modelled columns."""
     if isinstance(model, FactorCovariance):
-        positions = np.flatnonzero(model.posterior_.shard >= 0)[columns]
+        positions = np.flatnonzero(model.posterior_.varies)[columns]
         covariance = CovariancePosterior(model.idata_.isel(feature=positions)).dense
     else:
         draws, psi = _factor_draws(model)

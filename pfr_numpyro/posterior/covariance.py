@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.linalg import blas, cholesky, inv
 
 from pfr_numpyro.inference.memory import require_memory
@@ -21,9 +21,9 @@ BLOCK_ENTRIES = 2**22
 class Interval(NamedTuple):
     """Posterior means, and the ends of equal-tailed intervals."""
 
-    mean: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
+    mean: Float[np.ndarray, "*entry"]
+    lower: Float[np.ndarray, "*entry"]
+    upper: Float[np.ndarray, "*entry"]
 
 
 class RegressionDraws(NamedTuple):
@@ -116,7 +116,7 @@ class CovariancePosterior:
         """The normal log density of each row's observed entries, leaving out constant variables."""
         rows = self.deviations(X)
         squares, log_sizes = self._point.distances(rows)
-        return -(squares + log_sizes) / 2 - ~np.isnan(rows) @ ((self.shard >= 0) * np.log(self.scale))
+        return -(squares + log_sizes) / 2 - ~np.isnan(rows) @ (self.varies * np.log(self.scale))
 
     def deviations(self, X: Any) -> Float[np.ndarray, "m p"]:
         """Rows less the location, on the model's scale."""
@@ -127,7 +127,7 @@ class CovariancePosterior:
         response = self._positions(response).item()
         others = np.arange(self.n_features) != response
 
-        def regress(draw: FactoredCovariance) -> np.ndarray:
+        def regress(draw: FactoredCovariance) -> Float[np.ndarray, " p"]:
             coef, unexplained = draw.marginal(others).regress_on_scores(draw.loadings[:, response])
             return np.append(coef, unexplained + draw.noise_variance[response])
 
@@ -142,6 +142,16 @@ class CovariancePosterior:
         """The posterior mean of the means. For a column without gaps that is exactly the sample mean."""
         complete = self.tree["constant_data"].dataset["complete"].values
         return self.center + self.scale * np.where(complete, 0, self.scaled_mean.mean(axis=0, dtype=float))
+
+    @property
+    def varies(self) -> Bool[np.ndarray, " p"]:
+        """Which variables are not constant. The others belong to no shard, and have draws of zero."""
+        return self.shard >= 0
+
+    @cached_property
+    def scaled_mean_noise(self) -> Float[np.ndarray, " p"]:
+        """The posterior mean of the noise variances, on the model's scale."""
+        return self.scaled_noise_variance.mean(axis=0, dtype=float)
 
     @cached_property
     def scaled_variances(self) -> Float[np.ndarray, " p"]:
@@ -159,7 +169,7 @@ class CovariancePosterior:
     @cached_property
     def dense_precision(self) -> Float[np.ndarray, "p p"]:
         """The inverse of ``dense``, with zeros for constant variables."""
-        matrix, constant = _mirror(self._scaled_dense()), np.flatnonzero(self.shard < 0)
+        matrix, constant = _mirror(self._scaled_dense()), np.flatnonzero(~self.varies)
         matrix[constant, constant] = 1
         matrix = inv(matrix, overwrite_a=True, check_finite=False)
         matrix[constant, constant] = 0
@@ -187,7 +197,7 @@ class CovariancePosterior:
         Beyond ``EXACT_MEAN_LIMIT`` variables it keeps the exact diagonal, and a Nyström approximation of
         twice a draw's rank. What that drops is nearly all Monte Carlo noise.
         """
-        noise, varies = self.scaled_noise_variance.mean(axis=0, dtype=float), self.shard >= 0
+        noise, varies = self.scaled_mean_noise, self.varies
         if self.n_features <= EXACT_MEAN_LIMIT:
             shared = self._scaled_dense()
             np.fill_diagonal(shared, np.where(varies, self.scaled_variances - noise / 2, 1))
@@ -217,18 +227,22 @@ class CovariancePosterior:
         for part in _blocks(len(self.rho) if size else 0, size):
             yield np.vstack([self._draw(index).loadings for index in range(part.start, part.stop)])
 
-    def _each_draw(self, function: Callable[[FactoredCovariance], Any], shape: tuple[int, ...]) -> np.ndarray:
+    def _each_draw(
+        self, function: Callable[[FactoredCovariance], Any], shape: tuple[int, ...]
+    ) -> Float[np.ndarray, "chain draw *shape"]:
         result = self._allocate(shape)
         for index, draw in enumerate(self._draws()):
             result[index] = function(draw)
         return result.reshape(*self.draw_shape, *shape)
 
-    def _allocate(self, shape: tuple[int, ...]) -> np.ndarray:
+    def _allocate(self, shape: tuple[int, ...]) -> Float[np.ndarray, "draw *shape"]:
         size = 16 * len(self.rho) * np.prod(shape, dtype=float)
         require_memory(size, "Holding all these draws", "Ask for fewer at a time.")
         return np.empty((len(self.rho), *shape))
 
-    def _scaled_entry_draws(self, rows: Int[np.ndarray, " m"], cols: Int[np.ndarray, " m"]) -> np.ndarray:
+    def _scaled_entry_draws(
+        self, rows: Int[np.ndarray, " m"], cols: Int[np.ndarray, " m"]
+    ) -> Float[np.ndarray, "chain draw m"]:
         result, across = self._allocate(rows.shape), self.shard[rows] != self.shard[cols]
         for part in _blocks(len(self.rho), self.scaled_loadings.shape[1] * len(rows)):
             left, right = (self.scaled_loadings[part].take(side, axis=-1) for side in (rows, cols))

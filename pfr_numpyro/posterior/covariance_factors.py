@@ -27,7 +27,7 @@ def count_each_draw(
     """The factors above the noise or, given a ``threshold``, those with a loading that reaches it."""
     blocks = _independent_blocks(posterior)
 
-    def count(loadings: np.ndarray, noise_variance: np.ndarray) -> int:
+    def count(loadings: Float[np.ndarray, "k p"], noise_variance: Float[np.ndarray, " p"]) -> int:
         if threshold is not None:
             return int((np.abs(loadings).max(axis=1) >= threshold).sum())
         varies = noise_variance > 0
@@ -44,9 +44,8 @@ def signal_entries(posterior: CovariancePosterior) -> tuple[Int[np.ndarray, " m"
     Among the variables that the factors explain best, an even spread is paired with the variable most
     correlated with it. A few variances follow.
     """
-    varying = np.flatnonzero(posterior.shard >= 0)
-    noise = posterior.scaled_noise_variance.mean(axis=0, dtype=float)[varying]
-    share = 1 - noise / posterior.scaled_variances[varying]
+    varying = np.flatnonzero(posterior.varies)
+    share = 1 - posterior.scaled_mean_noise[varying] / posterior.scaled_variances[varying]
     order = np.argsort(-share, kind="stable")[:SIGNAL_CANDIDATES]
     best = varying[order[share[order] >= share.max() / 4]]
     spread = np.arange(0, len(best), -(-len(best) // SIGNAL_ENTRIES)) if len(best) else order[:0]

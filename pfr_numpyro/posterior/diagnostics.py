@@ -16,10 +16,6 @@ from scipy import fft, special
 
 BLOCK = 32
 MIN_DRAWS = 8
-MAX_R_HAT = 1.05
-MIN_ESS = 100
-# With fewer draws than this in all, it is their number that falls short, and thinning cannot help.
-FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 
 
 class Mixing(NamedTuple):
@@ -27,6 +23,11 @@ class Mixing(NamedTuple):
 
     r_hat: Float[np.ndarray, " quantity"]
     ess: Float[np.ndarray, " quantity"]
+
+    def overall(self) -> dict[str, float]:
+        """The worst R-hat, and the least and median ESS, of the quantities that have them."""
+        r_hat, ess = (pd.Series(values).dropna() for values in self)
+        return {"r_hat": r_hat.max(), "ess": ess.min(), "median_ess": ess.median()}
 
 
 def mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Mixing:
@@ -42,7 +43,7 @@ def describe(draws: Float[np.ndarray, "chain draw quantity"], prob: float) -> Fl
     place = np.array(interval_tails(prob)) * (count - 1)
     below, above = np.floor(place).astype(int), np.ceil(place).astype(int)
 
-    def block_statistics(block: np.ndarray) -> np.ndarray:
+    def block_statistics(block: Float[np.ndarray, "chain draw block"]) -> Float[np.ndarray, "4 block"]:
         # Sorting is several times faster than the partitions of np.quantile, whose values these are.
         ordered = np.sort(_by_quantity(block)).astype(float, copy=False)
         ends = ordered[:, below] + (place - below) * (ordered[:, above] - ordered[:, below])
@@ -67,7 +68,9 @@ def interval_tails(prob: float) -> tuple[float, float]:
     return (1 - prob) / 2, (1 + prob) / 2
 
 
-def _in_blocks(statistics: Callable[[np.ndarray], np.ndarray], draws: np.ndarray) -> np.ndarray:
+def _in_blocks(
+    statistics: Callable[[np.ndarray], np.ndarray], draws: Float[np.ndarray, "chain draw quantity"]
+) -> Float[np.ndarray, "statistic quantity"]:
     """Work on blocks of quantities that stay in the cache, on all cores."""
     blocks = (draws[:, :, start : start + BLOCK] for start in range(0, draws.shape[2], BLOCK))
     with ThreadPoolExecutor(cpu_count()) as pool:
