@@ -108,8 +108,21 @@ def test_answers_follow_the_users_units_and_labels(model, frame):
     draws = model.covariance_draws(["v3", "v5"], ["v7", "v5"])
     assert_array_equal(draws, model.covariance_draws([3, 5], [7, 5]))
     assert_allclose(draws.mean((0, 1)), model.covariance_[[3, 5], [7, 5]])
-    with pytest.raises(ValueError, match="labelled 'nope'"):
+    with pytest.raises(ValueError, match="'nope' is not a column"):
         model.covariance_draws(["nope"], ["v1"])
+
+
+def test_integer_labels_never_give_another_column(frame):
+    spectrum, numbered = (fit(frame.set_axis(range(start, start + P), axis=1)) for start in (900, 1))
+    draws, slopes = spectrum.posterior_.entry_draws([3], [7]), spectrum.posterior_.regression_draws(3).coef
+    assert_array_equal(spectrum.covariance_draws([903], [907]), draws)
+    assert_array_equal(spectrum.covariance_draws([3], [7]), draws)
+    assert_array_equal(spectrum.regression_draws(903).coef, slopes)
+    assert_array_equal(numbered.covariance_draws([4.0], [8.0]), draws)
+    # Only as a label does P name a column, which settles the 4 as well.
+    assert_array_equal(numbered.covariance_draws([4], [P]), spectrum.covariance_draws([3], [-1]))
+    with pytest.raises(ValueError, match="4 is the label of one column and the position of another"):
+        numbered.regression_draws(4)
 
 
 def test_regression_predicts_nearly_as_well_as_the_truth(model):

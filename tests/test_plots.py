@@ -145,6 +145,12 @@ def test_predictions_match_rows_by_label_and_skip_those_without_y():
     np.testing.assert_allclose(bars(ax), model.predict_interval(NEW, 0.5)[order])
 
 
+def test_predictions_skip_a_masked_y():
+    y = np.ma.masked_array(RESPONSE[N:].to_numpy(), np.arange(N) < 5)
+    ax = plots.predictions(fitted("regressor"), NEW, y).axes[0]
+    np.testing.assert_allclose(points(ax)[:, 0], np.sort(y.compressed()))
+
+
 def test_class_probabilities_stand_over_their_observed_class():
     x, y = draw("classifier", "predictions").axes[0].collections[0].get_offsets().T
     np.testing.assert_allclose(y, fitted("classifier").predict_proba(NEW)[:, 1])

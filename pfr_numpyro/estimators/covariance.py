@@ -8,14 +8,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
+from pfr_numpyro.estimators.column_names import find_in_matrix
 from pfr_numpyro.estimators.convergence import Attempt, longer_run, warn_if_unconverged
 from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, sample_posterior
-from pfr_numpyro.estimators.inputs import Table, name_some, read_table
+from pfr_numpyro.estimators.inputs import Table, read_table
 from pfr_numpyro.inference.covariance import CovarianceJob, CovarianceRunner
 from pfr_numpyro.inference.map import find_mode
 from pfr_numpyro.inference.memory import require_memory
@@ -185,13 +186,16 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         return self.precision_
 
     def covariance_draws(self, rows: Any, cols: Any) -> Float[np.ndarray, "chain draw m"]:
-        """Draws of Σ[rows[i], cols[i]]. Integers are positions, and anything else is a column's label."""
-        rows, cols = self._positions(rows), self._positions(cols)
-        return self.posterior_.entry_draws(rows, cols)
+        """Draws of Σ[rows[i], cols[i]], by label or by position. Integers that could be both are refused."""
+        check_is_fitted(self)
+        rows, cols = _as_names(rows), _as_names(cols)
+        positions = find_in_matrix(rows.append(cols), self._labels)
+        return self.posterior_.entry_draws(positions[: len(rows)], positions[len(rows) :])
 
     def regression_draws(self, response: Any) -> RegressionDraws:
         """Draws of the regression of one column on all the others, in the data's units."""
-        (position,) = self._positions([response])
+        check_is_fitted(self)
+        (position,) = find_in_matrix(_as_names([response]), self._labels)
         return self.posterior_.regression_draws(position)
 
     def score_samples(self, X: Any) -> Float[np.ndarray, " n"]:
@@ -259,17 +263,9 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         index = pd.MultiIndex.from_arrays([labels[rows], labels[cols]], names=["row", "col"])
         return summarize(self.posterior_.entry_draws(rows, cols), index, prob)
 
-    def _positions(self, columns: Any) -> Int[np.ndarray, " m"]:
-        check_is_fitted(self)
-        wanted = pd.Index(columns if pd.api.types.is_list_like(columns) else [columns], tupleize_cols=False)
-        if wanted.empty or wanted.inferred_type in ("integer", "boolean"):
-            return np.asarray(wanted.tolist())
-        labels = self._labels.to_flat_index()
-        unique = np.flatnonzero(~labels.duplicated(keep=False))
-        found = labels[unique].get_indexer(wanted)
-        if (found < 0).any():
-            raise ValueError(f"No single column seen in fit is labelled {name_some(wanted[found < 0])}.")
-        return unique[found]
+
+def _as_names(names: Any) -> pd.Index:
+    return pd.Index(names if pd.api.types.is_list_like(names) else [names], tupleize_cols=False)
 
 
 def _is_number(value: Any, low: float, high: float) -> bool:

@@ -1,6 +1,5 @@
 """A regression's inputs, checked, split into predictors and covariates, and put on the model's scale."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from sklearn.utils import column_or_1d
 
+from pfr_numpyro.estimators.column_names import find_columns
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.scaling import fit_scaling
 
@@ -25,7 +25,7 @@ class Design(NamedTuple):
     is_covariate: Bool[np.ndarray, " feature"]
 
     def standardized(
-        self, values: Float[np.ndarray, "n feature"], role: np.ndarray
+        self, values: Float[np.ndarray, "n feature"], role: Bool[np.ndarray, " feature"]
     ) -> Float[np.ndarray, "n _"]:
         return (values.compress(role, axis=1) - self.center[role]) / self.scale[role]
 
@@ -60,23 +60,12 @@ def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool
 
 
 def covariate_positions(covariates: Any, labels: pd.Index, noun: str = "covariate") -> list[int]:
-    """Integers are positions, unless the columns' labels are themselves numbers."""
+    """Every column that a list of names stands for."""
     if covariates is None:
         return []
     if not pd.api.types.is_list_like(covariates):
         raise ValueError(f"{noun}s must be a list of column names or positions, such as [{covariates!r}].")
-    by_position = not any(isinstance(label, int | float) for label in labels.tolist())
-    positions: list[int] = []
-    for name in covariates:
-        if isinstance(name, bool | np.bool_):
-            raise ValueError(f"{noun}s must hold column names or positions, not a mask of booleans.")
-        if by_position and isinstance(name, Integral) and 0 <= int(name) < len(labels):
-            positions.append(int(name))
-        elif matches := [index for index, label in enumerate(labels) if label == name]:
-            positions += matches
-        else:
-            raise ValueError(f"The {noun} {name!r} is not a column of X.")
-    return positions
+    return [column for columns in find_columns(covariates, labels, noun) for column in columns]
 
 
 def read_response(y: Any, table: Table, estimator: str) -> pd.Series:

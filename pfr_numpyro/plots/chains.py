@@ -7,12 +7,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from matplotlib.figure import Figure
 
+from pfr_numpyro.estimators.column_names import find_one_each
 from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.estimators.display import strongest_predictors
-from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.plots.canvas import VERBATIM, short
 from pfr_numpyro.plots.structure import Fitted, require_fitted
 from pfr_numpyro.posterior.diagnostics import MIN_DRAWS
@@ -24,7 +24,7 @@ MOST_PANELS = 24
 def trace(model: Fitted, features: Any = None, *, ax: Any = None) -> Figure:
     """The chains of some columns' coefficients or, for ``FactorCovariance``, of their variances.
 
-    ``features`` lists labels, as in ``summary()``. Without it, a regression shows its noise and its largest
+    ``features`` names columns, as ``covariates`` does. Without it, a regression shows its noise and largest
     coefficients, and ``FactorCovariance`` the entries that mixed worst. ``ax`` has axes for each panel.
     """
     from arviz_plots import plot_trace
@@ -97,11 +97,8 @@ def _quantities(model: Fitted, features: Any) -> tuple[list[str], Float[np.ndarr
     return titles, np.concatenate([*draws, posterior["beta"].data[..., positions]], axis=-1)
 
 
-def _positions(names: pd.Index, features: Any) -> np.ndarray:
+def _positions(names: pd.Index, features: Any) -> Int[np.ndarray, " panel"]:
     wanted = list(features) if pd.api.types.is_list_like(features) else [features]
     if not 1 <= len(wanted) <= MOST_PANELS:
         raise ValueError(f"features must list from 1 to {MOST_PANELS} columns, not {len(wanted)}.")
-    position = {name: index for index, name in enumerate(names)}
-    if unknown := [name for name in wanted if name not in position]:
-        raise ValueError(f"No column seen in fit is labelled {name_some(unknown)}.")
-    return np.array([position[name] for name in wanted])
+    return find_one_each(wanted, names, "feature")

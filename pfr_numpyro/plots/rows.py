@@ -113,7 +113,7 @@ def value_of_each_row(values: Any, X: Any, name: str) -> pd.Series:
     if isinstance(values, pd.DataFrame):
         values = values.squeeze(axis=1)
     if not isinstance(values, pd.Series):
-        values = pd.Series(np.asarray(values, dtype=object).ravel()).infer_objects()
+        values = pd.Series(np.ma.asarray(values, dtype=object).filled(np.nan).ravel()).infer_objects()
     elif isinstance(X, pd.DataFrame) and values.index.is_unique and set(values.index) == set(X.index):
         values = values.loc[X.index]
     if len(values) != len(X):
