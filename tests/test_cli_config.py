@@ -70,6 +70,8 @@ def test_the_schema_has_every_argument_of_the_estimator(name, schema):
     estimator = getattr(pfr_numpyro, name)()
     assert set(schema.model_fields) == set(estimator.get_params()) - {"covariates"}
     assert schema().prior_type is estimator.prior_type
+    defaults = {key: getattr(estimator, key) for key in schema.model_fields}
+    assert schema(**defaults).model_dump() == defaults
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)

@@ -109,6 +109,7 @@ REFUSED = {
     "both decimal marks": (TABLE.to_csv(sep=";", decimal=",", na_rep="1.234"), {}, "'1.234'.*data.decimal"),
     "thousands or decimals": ("y;a\n1,234;2\n2,500;7\n", {}, "'1,234'.*data.decimal"),
     "thousands points": ("y;a\n1.234;2\n2.500;7\n", {}, "'1.234'.*data.decimal"),
+    "thousands points in the response alone": ("y\ta\n950\t0,5\n1.234\t7,25\n", {}, "'1.234'.*data.decimal"),
     "a repeated name": (CLEAN.replace(",b,", ",c,"), {}, "named 'c'"),
     "a misspelt response": (CLEAN, {"response": "Y"}, "Did you mean 'y'"),
     "a misspelt drop": (CLEAN, {"drop": ["cafeine"]}, "data.drop.*'caféine'"),
@@ -182,6 +183,13 @@ def test_what_is_skipped_or_assumed_is_logged(tmp_path, caplog):
         "1 of 120",
     ):
         assert note in caplog.text
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_the_predictors_settle_the_decimal_mark_of_the_response_and_covariates(tmp_path, mark):
+    content = "y;pH;a\n1.234;7.125;0.5\n2.500;6.875;1.25\n".replace(".", mark)
+    samples = read(tmp_path, content, covariates="pH")
+    assert (samples.responses["y"].tolist(), samples.X["pH"].tolist()) == ([1.234, 2.5], [7.125, 6.875])
 
 
 def test_tables_without_labels_go_by_position(tmp_path):

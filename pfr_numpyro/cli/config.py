@@ -88,6 +88,7 @@ class EstimatorArguments(Section):
     num_warmup: NonNegativeInt | None = None
     num_samples: PositiveInt | None = None
     num_chains: PositiveInt | None = None
+    thinning: Literal["auto"] | PositiveInt | None = None
     dtype: Literal["float64", "float32"] | None = None
     random_state: NonNegativeInt | None = None
     progress_bar: bool | None = None
@@ -101,7 +102,6 @@ class EstimatorArguments(Section):
 class RegressionArguments(EstimatorArguments):
     prior_name = "pfr_numpyro.priors.regression:RegressionPrior"
 
-    thinning: Literal["auto"] | PositiveInt | None = None
     expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
     sparse: bool | None = None
 
@@ -109,7 +109,6 @@ class RegressionArguments(EstimatorArguments):
 class CovarianceArguments(EstimatorArguments):
     prior_name = "pfr_numpyro.priors.covariance:CovariancePrior"
 
-    thinning: PositiveInt | None = None
     method: Literal["gibbs", "map"] | None = None
     max_draws_gib: Annotated[float, Field(gt=0)] | None = None
     n_shards: PositiveInt | None = None

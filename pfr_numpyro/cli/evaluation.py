@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from sklearn.base import clone
 from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedShuffleSplit
 
@@ -19,9 +20,9 @@ log = logging.getLogger(__name__)
 class Split(NamedTuple):
     """Rows to fit and rows to test, and the group of every row."""
 
-    train: np.ndarray
-    test: np.ndarray
-    groups: np.ndarray | None
+    train: Int[np.ndarray, " train"]
+    test: Int[np.ndarray, " test"]
+    groups: Int[np.ndarray, " n"] | None
 
 
 def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, stratify: bool) -> list[Split]:
@@ -51,7 +52,7 @@ def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, str
     return splits
 
 
-def _groups(samples: Samples) -> np.ndarray | None:
+def _groups(samples: Samples) -> Int[np.ndarray, " n"] | None:
     if samples.groups is not None:
         return pd.factorize(samples.groups)[0]
     if samples.X.index.has_duplicates:

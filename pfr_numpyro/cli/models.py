@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from scipy import stats
 from sklearn import metrics
 from sklearn.covariance import LedoitWolf
@@ -13,12 +14,16 @@ from sklearn.covariance import LedoitWolf
 import pfr_numpyro
 from pfr_numpyro.cli.config import Config, Report
 from pfr_numpyro.estimators import baselines
+from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.inference.stores import Job, size_in_bytes
 from pfr_numpyro.posterior.diagnostics import Mixing
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000
 COMMON_FILES = ("coefficients.csv", "loadings.csv", "diagnostics.csv", "factors.csv")
+
+type Rows = Float[np.ndarray, "_ p"]
+type Answers = Float[np.ndarray, " new"]
 
 
 class Model:
@@ -40,7 +45,7 @@ class Model:
         """How far each sample is from those of the fit."""
         raise NotImplementedError
 
-    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+    def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         """Each baseline's answer for the new rows, after tuning on the others."""
         raise NotImplementedError
 
@@ -96,7 +101,7 @@ class Regression(Supervised):
         lower, upper = np.asarray(estimator.predict_interval(X, self.report.interval)).T
         return pd.DataFrame({"predicted": mean, "sd": sd, "lower": lower, "upper": upper}, X.index)
 
-    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+    def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         fits = {"pls": baselines.fit_pls, "ridge": baselines.fit_ridge}
         return {name: fit(X, y, groups).predict(new) for name, fit in fits.items()}
 
@@ -128,7 +133,7 @@ class Classification(Supervised):
             {"predicted": estimator.classes_[probabilities.argmax(axis=1)], **columns}, X.index
         )
 
-    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+    def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         second = y == np.unique(y)[1]
         return {"logistic_ridge": baselines.fit_logistic_ridge(X, second, groups).predict_proba(new)[:, 1]}
 
@@ -184,10 +189,12 @@ class Covariance(Model):
         size = min(each * estimator.num_samples, estimator.max_draws_gib * 2**30)
         return size, size
 
-    def baselines(self, X: np.ndarray, y: Any, groups: Any, new: np.ndarray) -> dict[str, np.ndarray]:
+    def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         """Independent normals and, for a complete table of modest width, Ledoit–Wolf on correlations."""
+        # The model's density leaves out the same columns, or the scores could not be compared.
+        varies = fit_scaling(X).varies
+        X, new = X[:, varies], new[:, varies]
         center, scale = np.nanmean(X, axis=0), np.nanstd(X, axis=0)
-        X, new, center, scale = (array[..., scale > 0] for array in (X, new, center, scale))
         densities = {"independent": np.nansum(stats.norm.logpdf(new, center, scale), axis=1)}
         if X.shape[1] <= MAX_DENSE and not (np.isnan(X).any() or np.isnan(new).any()):
             correlation = LedoitWolf(store_precision=False).fit((X - center) / scale).covariance_

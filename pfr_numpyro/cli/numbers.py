@@ -24,7 +24,7 @@ def read_numbers(table: LabelledTable, columns: list[int], layout: TableFormat) 
     """The given columns, with NaN for gaps."""
     chosen = np.array(columns, int)
     values = np.ascontiguousarray(table.cells.numbers[:, chosen])
-    decimal = layout.decimal or _decimal_mark(table, chosen)
+    decimal = decimal_mark(table, columns, layout)
     # Sample by sample, so that a large table's text is never copied whole.
     for row, cells in enumerate(table.cells.text):
         cells = cells[chosen]
@@ -76,11 +76,14 @@ def _contains(cells: Shaped[np.ndarray, " cell"], mark: str) -> Bool[np.ndarray,
     return np.strings.find(cells, mark) >= 0
 
 
-def _decimal_mark(table: LabelledTable, columns: np.ndarray) -> str:
-    """The mark in the first number that cannot be a count of thousands, such as 0,5 or 12.75."""
+def decimal_mark(table: LabelledTable, columns: list[int], layout: TableFormat) -> str:
+    """The mark that is set, or else that of the first number that is no count of thousands, such as 0,5."""
+    if layout.decimal:
+        return layout.decimal
+    chosen = np.array(columns, int)
     doubtful: dict[str, str] = {}
     for row in table.cells.text:
-        cells = row[columns]
+        cells = row[chosen]
         for cell in cells[_contains(cells, ".") | _contains(cells, ",")].tolist():
             mark = "," if "," in cell else "."
             if THOUSANDS.fullmatch(cell):

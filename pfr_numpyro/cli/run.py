@@ -26,6 +26,7 @@ from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
 from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
+from pfr_numpyro.cli.summary import summary
 from pfr_numpyro.inference.checkpoints import checkpoints
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def _lead(plan: Plan, folder: OutputFolder, device: Any, overwrite: bool) -> str
                 folder.stage_record(_carry_out(plan, folder, job, device))
             folder.publish()
         folder.clear()
-        return _summary(read_record(folder.path / RECORD), folder.path)
+        return summary(read_record(folder.path / RECORD), folder.path)
 
 
 def _agree(verdict: int) -> int:
@@ -177,27 +178,6 @@ def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
         write_table(table, out / name)
     facts = {"n_factors": int(estimator.n_factors_), "diagnostics": plain_rows(tables["diagnostics.csv"])}
     return facts if y is None else {**facts, "intercept": float(estimator.intercept_)}
-
-
-def _summary(record: dict[str, Any], output: Path) -> str:
-    parts = []
-    for result in record["results"]:
-        subject = "Covariance" if result["response"] is None else f"Response {result['response']!r}"
-        shape = f"{record['n_samples']} samples, {record['n_features']} features"
-        parts += [f"{subject}: {shape}, {result['n_factors']} factors", _show(result["diagnostics"])]
-        if evaluation := result.get("evaluation"):
-            parts += [f"Held-out scores, over {evaluation['n_samples']} samples", _show(evaluation["scores"])]
-        parts += [f"Warning: {text}" for text in result["warnings"]]
-    return "\n\n".join([*parts, f"The results are in {output}"])
-
-
-def _show(rows: dict[str, Any]) -> str:
-    table = pd.DataFrame.from_dict(rows, orient="index").map(
-        lambda cell: float("nan") if cell is None else cell
-    )
-    return table.to_string(
-        na_rep="", float_format=lambda value: f"{value:.4g}" if value < 1e4 else f"{value:.0f}"
-    )
 
 
 def _now() -> str:

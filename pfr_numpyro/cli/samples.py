@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from pfr_numpyro.cli.config import Config, TableFormat
 from pfr_numpyro.cli.grids import frame_grid
 from pfr_numpyro.cli.identifiers import identify, output_index, refuse_total, suspect_ids
-from pfr_numpyro.cli.numbers import is_text, read_numbers
+from pfr_numpyro.cli.numbers import decimal_mark, is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
 from pfr_numpyro.estimators.inputs import name_some
@@ -61,18 +62,25 @@ def read_samples(config: Config) -> Samples:
     if left_out := [label for label in table.labels if label in dropped and label not in has_role]:
         log.info("Dropping %s.", name_some(left_out))
     excluded = {*has_role, *dropped, *unused}
-    X = _predictors(table, [at for at, label in enumerate(table.labels) if label not in excluded], kept, data)
+    predictors = [at for at, label in enumerate(table.labels) if label not in excluded]
 
     levels = {
         label: sorted(set(_words(table, positions[label], data).dropna()))
         for label in data.covariates
         if _is_categorical(table, positions[label], data)
     }
+    classifies = config.model == "partial_factor_classifier"
+    worded = {*levels, *(data.responses if classifies else ())}
+    # One column alone may not show whether its marks set off decimals or thousands.
+    numeric = [*predictors, *(positions[label] for label in roles if label not in worded)]
+    data = data.model_copy(update={"decimal": decimal_mark(table, numeric, data)})
+
+    X = _predictors(table, predictors, kept, data)
     covariates = read_covariates(table, data.covariates, levels, data)
     if clashes := [label for label in covariates if label in X]:
         raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
     id_label, ids = ids.name, output_index(ids, data)
-    read_response = _classes if config.model == "partial_factor_classifier" else _quantities
+    read_response = _classes if classifies else _quantities
     responses = {name: read_response(table, positions[name], data).set_axis(ids) for name in data.responses}
     groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
     X = pd.concat([X, covariates], axis=1).set_axis(ids)
@@ -183,7 +191,7 @@ def _is_categorical(table: LabelledTable, position: int, layout: TableFormat) ->
     return True
 
 
-def _numeric_column(table: LabelledTable, position: int, layout: TableFormat) -> np.ndarray:
+def _numeric_column(table: LabelledTable, position: int, layout: TableFormat) -> Float[np.ndarray, " n"]:
     return read_numbers(table, [position], layout)[:, 0]
 
 
