@@ -66,7 +66,7 @@ def break_after(patch, owner, name, calls, error):
 
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(
-    fault=st.sampled_from([(runner, "advance"), (disk.Stream, "write"), (os, "fsync")]),
+    fault=st.sampled_from([(runner, "advance"), (disk.ArrayFile, "write"), (os, "fsync")]),
     calls=st.lists(st.integers(0, 12), min_size=1, max_size=3),
     seconds=st.sampled_from([0, 1e9]),
     vectorize=st.booleans(),

@@ -29,6 +29,7 @@ MODULES = sorted(
 def imported_parts(module):
     for node in ast.walk(ast.parse((PACKAGE / module).read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "A relative import would escape this check."
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             for alias in node.names:
                 package, *path = (prefix + alias.name).split(".")
@@ -41,6 +42,19 @@ def imported_parts(module):
 def test_imports_follow_the_layers(module):
     rank = RANK[module.parts[0].removesuffix(".py")]
     assert [part for part in imported_parts(module) if RANK[part] > rank] == []
+
+
+def test_the_datasets_stand_alone():
+    modules = [module for module in MODULES if module.parts[0] == "datasets"]
+    assert {part for module in modules for part in imported_parts(module)} == {"datasets"}
+
+
+def test_the_estimators_load_without_the_slow_libraries():
+    script = (
+        "import sys; from pfr_numpyro import FactorCovariance, PartialFactorRegressor, load; "
+        "assert not (slow := {'arviz', 'matplotlib', 'numpyro', 'optax'} & set(sys.modules)), slow"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_importing_everything_changes_no_jax_setting():

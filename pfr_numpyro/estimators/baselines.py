@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.decomposition import PCA
@@ -21,16 +22,20 @@ from sklearn.preprocessing import StandardScaler
 MAX_FOLDS = 10
 MAX_COMPONENTS = 20
 
-type Splits = list[tuple[np.ndarray, np.ndarray]]
+type Predictors = Float[np.ndarray, "n p"]
+type Response = Shaped[np.ndarray, " n"]
+type Rows = Int[np.ndarray, " _"]
+type Splits = list[tuple[Rows, Rows]]
+type Coefficients = Float[np.ndarray, "p candidate"]
 
 
 def fit_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
     """Ridge regression, with the penalty of least cross-validated squared error."""
 
-    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> Ridge:
+    def tune(X: Predictors, y: Response, splits: Splits) -> Ridge:
         penalties = np.sum(X**2) * np.logspace(-9, 2, 56)
 
-        def path(train: np.ndarray) -> np.ndarray:
+        def path(train: Rows) -> Coefficients:
             targets = np.repeat(y[train, None], len(penalties), axis=1)
             return Ridge(penalties, solver="svd").fit(X[train], targets).coef_.T
 
@@ -42,11 +47,11 @@ def fit_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pi
 def fit_pls(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
     """Partial least squares, with the number of components of least cross-validated squared error."""
 
-    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> PLSRegression:
+    def tune(X: Predictors, y: Response, splits: Splits) -> PLSRegression:
         ranks = (np.linalg.matrix_rank(X[train] - X[train].mean(axis=0)) for train, _ in splits)
         most = max(1, min(MAX_COMPONENTS, *ranks))
 
-        def path(train: np.ndarray) -> np.ndarray:
+        def path(train: Rows) -> Coefficients:
             # The models are nested, so one fit gives them all.
             model = PLSRegression(most, scale=False).fit(X[train], y[train])
             return np.cumsum(model.x_rotations_ * model.y_loadings_, axis=1)
@@ -72,7 +77,7 @@ def fit_lasso(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pi
 def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
     """Logistic regression on two classes, with the ridge penalty of least cross-validated Brier score."""
 
-    def tune(X: np.ndarray, y: np.ndarray, splits: Splits) -> LogisticRegression:
+    def tune(X: Predictors, y: Response, splits: Splits) -> LogisticRegression:
         model = LogisticRegression(solver="newton-cholesky")
         penalties = np.sum(X**2) * np.logspace(1, -6, 15)
         # scikit-learn 1.10 replaced C by its inverse.
@@ -84,7 +89,7 @@ def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = No
 
 
 def shuffled_folds(
-    y: np.ndarray, groups: ArrayLike | None, folds: int, *, stratify: bool, random_state: int = 0
+    y: Response, groups: ArrayLike | None, folds: int, *, stratify: bool, random_state: int = 0
 ) -> Splits:
     """Training and test rows of each fold, with groups kept whole and, if asked, classes in proportion."""
     if groups is None:
@@ -96,9 +101,9 @@ def shuffled_folds(
 
 def _fit(
     X: ArrayLike,
-    y: np.ndarray,
+    y: Response,
     groups: ArrayLike | None,
-    tune: Callable[[np.ndarray, np.ndarray, Splits], Any],
+    tune: Callable[[Predictors, Response, Splits], Any],
     *,
     rotate: bool = True,
     stratify: bool = False,
@@ -116,9 +121,7 @@ def _fit(
     return make_pipeline(*steps, model.fit(prepared, y))
 
 
-def _best_on_path(
-    X: np.ndarray, y: np.ndarray, splits: Splits, path: Callable[[np.ndarray], np.ndarray]
-) -> int:
+def _best_on_path(X: Predictors, y: Response, splits: Splits, path: Callable[[Rows], Coefficients]) -> int:
     """Which column of ``path(train)``, a matrix of coefficients, predicts held-out rows best."""
     errors = []
     for train, test in splits:

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
@@ -60,7 +60,7 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
         """Each class's posterior predictive probability. Gaps in X are integrated out."""
         return np.exp(self.predict_log_proba(X))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any) -> Shaped[np.ndarray, " n"]:
         """The more probable class."""
         more_probable = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[more_probable]

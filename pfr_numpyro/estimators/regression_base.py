@@ -20,7 +20,8 @@ from pfr_numpyro.estimators.regression_sampling import affordable_thinning, samp
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
-from pfr_numpyro.inference.runner import Run, Schedule, numerics, run_chains
+from pfr_numpyro.inference.runner import Run, numerics, run_chains
+from pfr_numpyro.inference.schedule import Schedule
 from pfr_numpyro.posterior.diagnostics import interval_tails, summarize
 from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
 from pfr_numpyro.priors.regression import RegressionPrior

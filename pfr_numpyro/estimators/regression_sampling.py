@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
-from pfr_numpyro.inference.runner import Run, Schedule
+from pfr_numpyro.inference.runner import Run
+from pfr_numpyro.inference.schedule import Schedule
 from pfr_numpyro.posterior.diagnostics import mixing
 
 MOST_THINNING = 48

@@ -7,7 +7,8 @@ from jaxtyping import Float
 
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.inference.runner import Run, Schedule
+from pfr_numpyro.inference.runner import Run
+from pfr_numpyro.inference.schedule import Schedule
 from pfr_numpyro.posterior.alignment import match_loadings
 from pfr_numpyro.posterior.factor_model import FactorModel, held_out_distances, typical_factor_model
 from pfr_numpyro.posterior.labels import coordinate

@@ -27,7 +27,7 @@ from jax.experimental import multihost_utils
 
 from pfr_numpyro.files import atomic_path
 from pfr_numpyro.inference.mesh import fetch
-from pfr_numpyro.inference.stores import Job, Key, size_in_bytes, storing
+from pfr_numpyro.inference.stores import Draws, Job, Key, size_in_bytes, storing
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def has_progress(folder: Path) -> bool:
     return any(folder.rglob("state-*.npz"))
 
 
-class Stream:
+class ArrayFile:
     """An array of (chain, draw, ...) in a flat file.
 
     It is written by system calls and not through a map, where a full disk would kill the process.
@@ -66,7 +66,7 @@ class Stream:
             self.file.write(np.ascontiguousarray(values, self.like.dtype).data)
             self.file.flush()
 
-    def array(self) -> np.ndarray:
+    def array(self) -> Draws:
         if not self.like.size:
             return np.empty(self.like.shape, self.like.dtype)
         return np.asarray(np.memmap(self.file, self.like.dtype, "r", shape=self.like.shape))
@@ -80,25 +80,25 @@ class DiskStore:
         self.leads = jax.process_index() == 0
         self.spans_hosts = job.layout is not None and jax.process_count() > 1
         self._saved_at: dict[range, float] = {}
-        self._streams: dict[Key, Stream] = {}
+        self._files: dict[Key, ArrayFile] = {}
         if self.leads:
             self._prepare_folder()
         for key, like in job.kept.items():
-            file = self._array_file(key).open("r+b") if self.leads else _nameless_file(like)
-            self._streams[key] = Stream(file, like)
+            file = self._array_path(key).open("r+b") if self.leads else _nameless_file(like)
+            self._files[key] = ArrayFile(file, like)
 
     def resume(self, group: range, state: Any) -> tuple[int, Any]:
         done = 0
-        if self.leads and self._state_file(group).exists():
+        if self.leads and self._state_path(group).exists():
             done, state = self._read_state(group, state)
         if self.spans_hosts:
             done, state = self._hand_over(group, done, state)
         self._saved_at[group] = time.monotonic()
         return done, state
 
-    def write(self, key: Key, group: range, start: int, values: np.ndarray) -> None:
+    def write(self, key: Key, group: range, start: int, values: Draws) -> None:
         for chain, draws in zip(group, values, strict=True):
-            self._streams[key].write(chain, start, draws)
+            self._files[key].write(chain, start, draws)
 
     def after_chunk(self, group: range, done: int, state: Any, *, last: bool, stop: bool) -> bool:
         due = time.monotonic() - self._saved_at[group] >= self.seconds
@@ -114,12 +114,12 @@ class DiskStore:
             log.info("Checkpoint: %s.", self._progress(group, done))
         return bool(stop)
 
-    def arrays(self) -> dict[Key, np.ndarray]:
-        return {key: stream.array() for key, stream in self._streams.items()}
+    def arrays(self) -> dict[Key, Draws]:
+        return {key: stored.array() for key, stored in self._files.items()}
 
     def close(self) -> None:
-        for stream in self._streams.values():
-            stream.file.close()
+        for stored in self._files.values():
+            stored.file.close()
 
     def _prepare_folder(self) -> None:
         job, manifest = self.job, self.folder / "manifest.json"
@@ -129,7 +129,7 @@ class DiskStore:
             "keys": job.keys.tolist(),
             "groups": [len(group) for group in job.groups],
             "arrays": {
-                self._array_file(key).name: [*like.shape, str(like.dtype)] for key, like in job.kept.items()
+                self._array_path(key).name: [*like.shape, str(like.dtype)] for key, like in job.kept.items()
             },
             "inputs": [list(np.shape(leaf)) for leaf in jax.tree.leaves((job.data, job.states[0]))],
         }
@@ -137,14 +137,14 @@ class DiskStore:
             if json.loads(manifest.read_text()) != description:
                 raise ValueError(f"The checkpoint in {self.folder} belongs to a run with other settings.")
             for key, like in job.kept.items():
-                path = self._array_file(key)
+                path = self._array_path(key)
                 if not path.exists() or path.stat().st_size != size_in_bytes(like):
                     raise self._damaged(path)
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         require_disk(size_in_bytes((job.kept, jax.tree.map(np.asarray, job.states))), self.folder)
         for key, like in job.kept.items():
-            with self._array_file(key).open("wb") as file:
+            with self._array_path(key).open("wb") as file:
                 file.truncate(size_in_bytes(like))
         with manifest.open("w") as text:
             json.dump(description, text)
@@ -152,17 +152,17 @@ class DiskStore:
             os.fsync(text.fileno())
 
     def _save(self, group: range, done: int, leaves: list[np.ndarray]) -> None:
-        for stream in self._streams.values():
-            os.fsync(stream.file.fileno())
-        with atomic_path(self._state_file(group)) as scratch, scratch.open("wb") as file:
+        for stored in self._files.values():
+            os.fsync(stored.file.fileno())
+        with atomic_path(self._state_path(group)) as scratch, scratch.open("wb") as file:
             np.savez(file, np.array(done), *leaves)
 
     def _read_state(self, group: range, like: Any) -> tuple[int, Any]:
         try:
-            with self._state_file(group).open("rb") as file, np.load(file) as saved:
+            with self._state_path(group).open("rb") as file, np.load(file) as saved:
                 done, *leaves = (saved[f"arr_{number}"] for number in range(len(saved)))
         except (zipfile.BadZipFile, EOFError, ValueError) as error:
-            raise self._damaged(self._state_file(group)) from error
+            raise self._damaged(self._state_path(group)) from error
         log.info("Resuming: %s.", self._progress(group, int(done)))
         return int(done), jax.tree.unflatten(jax.tree.structure(like), leaves)
 
@@ -171,20 +171,20 @@ class DiskStore:
         done = int(multihost_utils.broadcast_one_to_all(np.int32(done)))
         if not done:
             return 0, state
-        for stream, chain in itertools.product(self._streams.values(), group):
-            draws = stream.array()[chain]
-            slab = max(1, SLAB_BYTES // max(1, stream.draw_bytes))
+        for stored, chain in itertools.product(self._files.values(), group):
+            draws = stored.array()[chain]
+            slab = max(1, SLAB_BYTES // max(1, stored.draw_bytes))
             for start in range(0, len(draws) if draws.size else 0, slab):
                 values = multihost_utils.broadcast_one_to_all(draws[start : start + slab])
                 if not self.leads:
-                    stream.write(chain, start, values)
+                    stored.write(chain, start, values)
         shared = multihost_utils.broadcast_one_to_all(state)
         return done, jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), shared, state)
 
-    def _array_file(self, key: Key) -> Path:
+    def _array_path(self, key: Key) -> Path:
         return self.folder / f"{'.'.join(key)}.bin"
 
-    def _state_file(self, group: range) -> Path:
+    def _state_path(self, group: range) -> Path:
         return self.folder / f"state-{group.start}.npz"
 
     def _progress(self, group: range, done: int) -> str:

@@ -11,14 +11,11 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from pfr_numpyro.errors import SamplingError
-from pfr_numpyro.inference.covariance import (
-    ShardDraws,
-    most_automatic_factors,
-    noise_rate_floor,
-    starting_sites,
-)
+from pfr_numpyro.inference.covariance import ShardDraws
+from pfr_numpyro.inference.covariance_start import largest_truncation, noise_rate_floor, starting_sites
+from pfr_numpyro.inference.factor_checks import independence_p_value
 from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.spectral import independence_p_value, spectral_fit
+from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.priors.covariance import DELTA_RATE_SHAPE, CovariancePrior
 from pfr_numpyro.priors.spectrum import most_factors
 from pfr_numpyro.sweeps.shards import Partition
@@ -81,10 +78,10 @@ def _climb(
     prior: CovariancePrior,
     start: Point,
     units: Point,
-    sharpest: Array,
-    floor: Array,
-    X: Array,
-    observed: Array,
+    sharpest: Float[Array, " k"],
+    floor: Float[Array, ""],
+    X: Float[Array, "n p"],
+    observed: Float[Array, "#n p"],
 ) -> Point:
     import optax
 
@@ -106,7 +103,7 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     limit = most_factors(n, p)
     if n_factors is not None and n_factors > limit:
         raise ValueError(f'With method="map", {n} rows of {p} variables allow at most {limit} factors.')
-    spectral = spectral_fit(X, most_automatic_factors(n, p) if n_factors is None else n_factors)
+    spectral = spectral_fit(X, largest_truncation(n, p) if n_factors is None else n_factors)
     k = spectral.rank if n_factors is None else n_factors
     observed = ~np.isnan(X) if np.isnan(X).any() else np.ones((1, p), bool)
     require_memory(8 * (3 * len(observed) + 12) * k * p, "Finding the mode", "Lower n_factors.")

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jaxtyping import Shaped, UInt32
 
 from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.mesh import Layout
+from pfr_numpyro.inference.schedule import Schedule
 from pfr_numpyro.sweeps.protocol import Sampler
 
 type Key = tuple[str, str]
+type Draws = Shaped[np.ndarray, "chain draw ..."]
 
 
 class Job(NamedTuple):
@@ -22,8 +25,8 @@ class Job(NamedTuple):
     sampler: Sampler
     data: Any
     states: Sequence[Any]
-    keys: np.ndarray
-    schedule: Any
+    keys: UInt32[np.ndarray, "chain 2"]
+    schedule: Schedule
     groups: list[range]
     layout: Layout | None
     kept: dict[Key, jax.ShapeDtypeStruct]
@@ -41,13 +44,13 @@ class Store(Protocol):
     def resume(self, group: range, state: Any) -> tuple[int, Any]:
         """How many chunks the group has behind it, and its state after them."""
 
-    def write(self, key: Key, group: range, start: int, values: np.ndarray) -> None:
-        """Keep consecutive draws, given as (chain, draw, ...)."""
+    def write(self, key: Key, group: range, start: int, values: Draws) -> None:
+        """Keep consecutive draws."""
 
     def after_chunk(self, group: range, done: int, state: Any, *, last: bool, stop: bool) -> bool:
         """Note a group's progress, and say whether it must stop here."""
 
-    def arrays(self) -> dict[Key, np.ndarray]:
+    def arrays(self) -> dict[Key, Draws]:
         """All that was kept."""
 
     def close(self) -> None:
@@ -63,13 +66,13 @@ class MemoryStore:
     def resume(self, group: range, state: Any) -> tuple[int, Any]:
         return 0, state
 
-    def write(self, key: Key, group: range, start: int, values: np.ndarray) -> None:
+    def write(self, key: Key, group: range, start: int, values: Draws) -> None:
         self._arrays[key][group.start : group.stop, start : start + values.shape[1]] = values
 
     def after_chunk(self, group: range, done: int, state: Any, *, last: bool, stop: bool) -> bool:
         return stop
 
-    def arrays(self) -> dict[Key, np.ndarray]:
+    def arrays(self) -> dict[Key, Draws]:
         return self._arrays
 
     def close(self) -> None:

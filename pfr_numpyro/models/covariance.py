@@ -176,7 +176,7 @@ def _observe(
     shared: Float[Array, "p k"],
     own: Float[Array, "shard p k"] | None,
     noise_sd: Float[Array, " p"],
-) -> tuple[Array | None, Array | None]:
+) -> tuple[Float[Array, "n k"] | None, Float[Array, "n p"] | None]:
     """The site "X". Returns the shared scores and the fitted values."""
     X, k = block.inputs.get("X"), shared.shape[1]
     if block.predicting or not block.centered:
@@ -187,9 +187,8 @@ def _observe(
         scores = rows.draw_new_rows(block, X, mean, loadings, noise_sd)[1]
         if not block.centered:
             return None, None
-        return block.record(
-            "scores", scores[:, :k], "row", "factor"
-        ) if k else scores, mean + scores @ loadings.T
+        shared_scores = block.record("scores", scores[:, :k], "row", "factor") if k else scores
+        return shared_scores, mean + scores @ loadings.T
     scores = rows.sample_scores(block, k)
     fitted = mean + scores @ shared.T
     if own is not None:

@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import log_ndtr
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from pfr_numpyro.marginal import integrate_scores
 from pfr_numpyro.models import rows
@@ -111,8 +111,8 @@ def observe_data(block: Block, parameters: Parameters, binary: bool) -> PartialF
 
 
 def _observe_predictors(
-    block: Block, x_mean: Array, loadings: Array, psi: Array
-) -> tuple[Array, Array | None]:
+    block: Block, x_mean: Float[Array, " p"], loadings: Float[Array, "p k"], psi: Float[Array, " p"]
+) -> tuple[Float[Array, "n p"], Float[Array, "n k"] | None]:
     X, has_factors = block.inputs["X"], loadings.shape[1] > 0
     if block.predicting:
         X, scores = rows.draw_new_rows(block, X, x_mean, loadings, psi)
@@ -125,7 +125,9 @@ def _observe_predictors(
     return rows.impute_given_scores(block, X, x_mean + scores @ loadings.T, psi), scores
 
 
-def _observe_response(block: Block, mean: Array, sigma: Array, binary: bool) -> Array:
+def _observe_response(
+    block: Block, mean: Float[Array, " n"], sigma: Float[Array, ""], binary: bool
+) -> Shaped[Array, " n"]:
     """Gaps are integrated out, and stay NaN in the result."""
     fn = dist.Normal(mean, sigma)
     if binary:

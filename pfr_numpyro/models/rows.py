@@ -89,7 +89,9 @@ def prediction_key() -> Array:
     return key
 
 
-def _row_distribution(mean: Array, loadings: Array, noise_sd: Array) -> dist.Distribution:
+def _row_distribution(
+    mean: Float[Array, " p"], loadings: Float[Array, "p k"], noise_sd: Float[Array, " p"]
+) -> dist.Distribution:
     if not loadings.shape[1]:
         return dist.Normal(mean, noise_sd).to_event(1)
     return dist.LowRankMultivariateNormal(mean, loadings, noise_sd**2)

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pfr_numpyro.estimators.base import require_count
-from pfr_numpyro.inference.spectral import varimax
 from pfr_numpyro.plots import structure
 from pfr_numpyro.plots.canvas import (
     MAIN,
@@ -24,6 +23,7 @@ from pfr_numpyro.plots.canvas import (
 )
 from pfr_numpyro.plots.columns import modelled_columns
 from pfr_numpyro.plots.structure import Fitted, require_fitted
+from pfr_numpyro.posterior.alignment import simple_axes
 from pfr_numpyro.posterior.diagnostics import describe
 
 CURVES = 4
@@ -74,9 +74,7 @@ def correlations(model: Fitted, *, max_columns: int = MAX_COLUMNS, ax: Axes | No
     require_fitted(model)
     structure.chosen_factors(model)
     values = structure.factor_correlations(model)
-    simple = varimax(values) @ values
-    simple *= np.copysign(1, (simple**3).sum(axis=1))[:, None]
-    shown, groups = _order_by_factor(simple[np.argsort(-(simple**2).sum(axis=1))], max_columns)
+    shown, groups = _order_by_factor(simple_axes(values) @ values, max_columns)
     matrix = structure.correlation_matrix(model, shown)
     figure, ax = canvas(ax, (6.2, 5.2))
     # The diagonal would take the whole range of colours from weak correlations.
@@ -145,7 +143,9 @@ def _landmarks(labels: pd.Index, groups: Int[np.ndarray, " m"]) -> tuple[pd.Inde
     return labels[places], places
 
 
-def _heat_map(ax: Axes, values: np.ndarray, limit: float, label: str, aspect: Any) -> None:
+def _heat_map(
+    ax: Axes, values: Float[np.ndarray, "row column"], limit: float, label: str, aspect: Any
+) -> None:
     image = ax.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect=aspect, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label=label, shrink=0.85)
 

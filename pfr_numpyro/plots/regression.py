@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -32,6 +33,9 @@ from pfr_numpyro.posterior.diagnostics import describe
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
+type Values = Float[np.ndarray, " point"]
+type Mask = Bool[np.ndarray, " point"]
+
 
 def coefficients(
     model: PartialFactorEstimator,
@@ -49,9 +53,8 @@ def coefficients(
     require_fitted(model, regression=True)
     columns = modelled_columns(model, wavelengths)
     scale = model.idata_["constant_data"]["scale"].data if standardized else 1
-    mean, _, lower, upper = (describe(model.idata_["posterior"]["beta"].data, prob) * scale)[
-        :, columns.positions
-    ]
+    statistics = describe(model.idata_["posterior"]["beta"].data, prob) * scale
+    mean, _, lower, upper = statistics[:, columns.positions]
     clear = (lower > 0) | (upper < 0)
     figure, ax = canvas(ax, WIDE)
     ax.axhline(0, color=MUTED, linewidth=0.8)
@@ -146,9 +149,7 @@ def _class_probabilities(
     return figure
 
 
-def _intervals(
-    ax: Axes, x: np.ndarray, point: np.ndarray, lower: np.ndarray, upper: np.ndarray, marked: np.ndarray
-) -> None:
+def _intervals(ax: Axes, x: Values, point: Values, lower: Values, upper: Values, marked: Mask) -> None:
     """Points on vertical lines. The marked ones go on top, and stay visible among thousands of others."""
     for chosen, color, count in ((~marked, MAIN, len(x)), (marked, ACCENT, int(marked.sum()))):
         style = marks(count)
@@ -160,9 +161,7 @@ def _intervals(
         ax.scatter(x[chosen], point[chosen], color=color, zorder=2, **style)
 
 
-def _name_largest(
-    ax: Axes, columns: Columns, height: np.ndarray, size: np.ndarray, worthy: np.ndarray
-) -> None:
+def _name_largest(ax: Axes, columns: Columns, height: Values, size: Values, worthy: Mask) -> None:
     if not columns.few:
         order = np.argsort(-size, kind="stable")
         name_points(ax, columns.places, height, columns.labels, order[worthy[order]])

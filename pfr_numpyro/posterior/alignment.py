@@ -21,16 +21,21 @@ def align_loadings(draws: Float[np.ndarray, "draw k p"], rank: int) -> Alignment
     """Remove the rotations, sign changes and relabellings that the likelihood cannot see.
 
     Each draw is matched to the mean by orthogonal Procrustes, which also sheds all but ``rank`` factors.
-    Factors come strongest first, each signed so that its loadings' cubes have a positive sum.
+    The result lies on ``simple_axes``.
     """
     first = draws[0].astype(float)
     mean = np.linalg.eigh(first @ first.T)[1][:, ::-1][:, :rank].T @ first
     for _ in range(PASSES):
         mean, rotations = match_loadings(draws, mean)
-    axes = varimax(mean)
-    simple = axes @ mean
-    axes = (axes * np.copysign(1, (simple**3).sum(axis=1))[:, None])[np.argsort(-(simple**2).sum(axis=1))]
+    axes = simple_axes(mean)
     return Alignment(axes @ mean, axes @ rotations)
+
+
+def simple_axes(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
+    """The varimax rotation: strongest factor first, each signed so that its cubes have a positive sum."""
+    axes = varimax(loadings)
+    simple = axes @ loadings
+    return (axes * np.copysign(1, (simple**3).sum(axis=1))[:, None])[np.argsort(-(simple**2).sum(axis=1))]
 
 
 def match_loadings(draws: Float[np.ndarray, "draw k p"], target: Float[np.ndarray, "rank p"]) -> Alignment:

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float, Int
 
-from pfr_numpyro.inference.spectral import count_factors
+from pfr_numpyro.inference.factor_checks import count_factors
 from pfr_numpyro.posterior.alignment import Alignment, align_loadings, match_loadings
 from pfr_numpyro.posterior.covariance import CovariancePosterior
 from pfr_numpyro.posterior.factored import FactoredCovariance, expand_shards

@@ -75,9 +75,8 @@ class FactoredCovariance:
         filled, log_determinants = self._fill(rows)
         scores = self._complete_scores(filled)
         squares = (filled - scores @ self.loadings) ** 2 @ self._weights + (scores**2).sum(axis=1)
-        return squares, log_determinants + np.log(2 * np.pi) * (~np.isnan(rows) & (self._weights > 0)).sum(
-            axis=1
-        )
+        counts = (~np.isnan(rows) & (self._weights > 0)).sum(axis=1)
+        return squares, log_determinants + np.log(2 * np.pi) * counts
 
     def _complete_scores(self, rows: Float[np.ndarray, "*m p"]) -> Float[np.ndarray, "*m r"]:
         return cho_solve((self._root, True), self.loadings @ (rows * self._weights).T, check_finite=False).T

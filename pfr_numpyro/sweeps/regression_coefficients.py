@@ -14,7 +14,7 @@ from pfr_numpyro.sweeps.regression_state import (
     RegressionData,
     RegressionState,
     active_factors,
-    predictors,
+    direct_design,
     response,
     theta_spread,
 )
@@ -62,9 +62,7 @@ class Columns(NamedTuple):
 
 
 def regression_columns(state: RegressionState, data: RegressionData, prior: RegressionPrior) -> Columns:
-    design = predictors(state, data)
-    if prior.is_paper:
-        design = (design - state.scores.T @ state.loadings) / state.psi
+    design = direct_design(state, data, prior)
     scores = state.scores.T * active_factors(state, data)
     blocks = [design, scores, data.covariates, response(state, data)[:, None], data.offset[:, None]]
     observed = jnp.asarray(len(design), float)

@@ -52,9 +52,8 @@ def update_normal_loadings(stream: Stream, state: RegressionState, data: Regress
             - unit_theta[factor] ** 2 / variance / 2
         )
         variance = jnp.where(jnp.log(height[factor]) < new - old, variance[1], variance[0])
-        return draw_normal(precision + 1 / variance, linear, noise[factor]), scales.at[factor].set(
-            jnp.sqrt(variance)
-        )
+        drawn = draw_normal(precision + 1 / variance, linear, noise[factor])
+        return drawn, scales.at[factor].set(jnp.sqrt(variance))
 
     loadings, scales = scan_factors(
         redraw,

@@ -60,6 +60,14 @@ def predictors(state: RegressionState, data: RegressionData) -> Float[Array, "n 
     return data.X if state.filled_X is None else state.filled_X
 
 
+def direct_design(
+    state: RegressionState, data: RegressionData, prior: RegressionPrior
+) -> Float[Array, "n p"]:
+    """The columns that the direct effects multiply: X or, in the paper's prior, its scaled residuals."""
+    design = predictors(state, data)
+    return (design - state.scores.T @ state.loadings) / state.psi if prior.is_paper else design
+
+
 def response(state: RegressionState, data: RegressionData) -> Float[Array, " n"]:
     return data.y if state.latent_y is None else state.latent_y
 

@@ -35,21 +35,6 @@ def try_gamma(
     return d * cube, (root > 0) & (jnp.log(uniform) < normal**2 / 2 + d * (1 - cube + jnp.log(cube)))
 
 
-def gamma(key: PRNGKeyArray, concentration: ArrayLike, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    """Unit-rate gammas with concentration >= 1: trials are repeated until every entry has one."""
-
-    def retry(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        key, values, done = carry
-        key, normal_key, uniform_key = jax.random.split(key, 3)
-        trial, success = try_gamma(
-            concentration, jax.random.normal(normal_key, shape), open_uniform(uniform_key, shape)
-        )
-        return key, jnp.where(done, values, trial), done | success
-
-    start = (key, jnp.ones(shape), jnp.zeros(shape, bool))
-    return lax.while_loop(lambda carry: ~carry[2].all(), retry, start)[1]
-
-
 def try_bounded_gamma(
     concentration: ArrayLike,
     rate: Float[Array, "*batch"],

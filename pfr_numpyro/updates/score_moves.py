@@ -36,7 +36,7 @@ def draw_stretch(
     sum_of_squares: Float[Array, "*batch"],
     scale: Float[Array, "*batch"],
 ) -> Float[Array, "*batch"]:
-    """A multiplier for ``count`` scores, which divides their loadings and those's half-Cauchy ``scale``."""
+    """A multiplier for ``count`` scores, which divides their loadings and the half-Cauchy ``scale``."""
     uniforms = stream.uniform(2, *scale.shape)
     gamma, success = try_gamma(count / 2, stream.normal(*scale.shape), uniforms[0])
     stretch = jnp.sqrt(2 * gamma / sum_of_squares)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from pfr_numpyro.inference.covariance import scatter_sites, starting_sites
+from pfr_numpyro.inference.covariance_start import scatter_sites, starting_sites
 from pfr_numpyro.inference.kernel.tracing import Values
 from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.models.blocks import Block

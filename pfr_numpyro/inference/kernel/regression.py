@@ -15,9 +15,7 @@ from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.sweeps import regression_factors as factors
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression import RegressionSampler
-from pfr_numpyro.sweeps.regression_coefficients import (
-    update_coefficients,
-)
+from pfr_numpyro.sweeps.regression_coefficients import update_coefficients
 from pfr_numpyro.sweeps.regression_rows import update_rows
 from pfr_numpyro.sweeps.regression_sites import sites_from_state, state_from_sites
 from pfr_numpyro.sweeps.regression_start import starting_states

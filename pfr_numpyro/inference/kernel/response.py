@@ -15,7 +15,7 @@ from pfr_numpyro.models.tables import gap_positions, is_gap, is_traced
 from pfr_numpyro.priors.spectrum import refuse_improper
 from pfr_numpyro.sweeps.regression_coefficients import is_tall, scale_moves, untuned_steps
 from pfr_numpyro.sweeps.regression_start import prepare_data
-from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, predictors
+from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState, direct_design
 from pfr_numpyro.updates.collapsed_response import CollapsedResponse, Term
 from pfr_numpyro.updates.probit import signed_normal
 from pfr_numpyro.updates.stream import Stream, with_stream
@@ -53,9 +53,7 @@ class ResponseAdapter:
 
     def collapse(self, key: PRNGKeyArray, block: Block) -> CollapsedResponse:
         state, data = with_stream(self.read_state, key, block)
-        design = predictors(state, data)
-        if self.prior.is_paper:
-            design = (design - state.scores.T @ state.loadings) / state.psi
+        design = direct_design(state, data, self.prior)
         sites = {
             role: (block.sites.get(role), columns) for role, columns in self.columns(design, state).items()
         }

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, PRNGKeyArray
 
+from pfr_numpyro.inference.kernel.graph import quoted
 from pfr_numpyro.inference.kernel.plan import Plan, Sweep
 from pfr_numpyro.inference.kernel.tracing import Message, Program, Trace, Values
 from pfr_numpyro.models.blocks import Block
@@ -45,7 +46,7 @@ def find_start(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callab
 def require_finite(finite: Mapping[str, Any]) -> None:
     if bad := [name for name, flags in finite.items() if not np.all(flags)]:
         raise ValueError(
-            f"The density of {', '.join(map(repr, bad))} is not finite at the starting point. Check the data "
+            f"The density of {quoted(bad)} is not finite at the starting point. Check the data "
             "for NaN, which is a missing value only in X and y as they are passed to the model, or give "
             "init_params or another init_strategy."
         )
