@@ -39,6 +39,7 @@ def test_integers_are_positions_unless_labels_are_numbers(names, labels, expecte
         ([3, 2], [1, 2, 3], [2, 1]),
         ([1.0], [1, 2, 3], [0]),
         ([1], [900.5, 901.5, 902.5], [1]),
+        ([1], pd.interval_range(0, 3), [1]),
         (["2020-03-21"], DATES, [1]),
         ([("a", 1)], PAIRS, [1]),
         ([], [*"abc"], []),

@@ -93,6 +93,13 @@ def test_it_stands_in_for_ledoit_wolf(model, frame):
     assert model.error_norm(np.eye(P)) == pytest.approx(((model.covariance_ - np.eye(P)) ** 2).sum() / P)
 
 
+def test_a_matrix_is_matched_by_label_and_a_mask_marks_gaps(model, frame):
+    shuffled = frame.cov().iloc[::-1, np.roll(range(P), 1)]
+    assert model.error_norm(shuffled) == pytest.approx(model.error_norm(frame.cov().to_numpy()))
+    masked = np.ma.masked_array(frame.to_numpy(), np.eye(N, P))
+    assert_allclose(model.posterior_.log_density(masked), model.score_samples(masked.filled(np.nan)))
+
+
 def test_it_serves_discriminant_analysis():
     X, y = simulate(n=2 * N).X, np.arange(2 * N) % 2
     X[:, 0] += 5 * y

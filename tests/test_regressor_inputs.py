@@ -20,6 +20,9 @@ LABELS = {
     "floats": list(np.linspace(900.5, 1700, P)),
     "tuples": pd.MultiIndex.from_product([["a", "b"], range(P // 2)]),
     "dates": pd.date_range("2020-03-20", periods=P, tz="Europe/Paris"),
+    "uneven tuples": pd.Index([("a",), *(("b", j) for j in range(1, P))], tupleize_cols=False),
+    "none": pd.Index([None, *X.columns[1:]], dtype=object),
+    "nan": [np.nan, *X.columns[1:]],
     "mixed": [1, "1", 2.5, ("a", 1), datetime.date(2020, 1, 1), "a/b", "é", *range(10, P + 3)],
 }
 

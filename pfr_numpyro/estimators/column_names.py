@@ -56,6 +56,8 @@ def find_in_matrix(names: pd.Index, labels: pd.Index) -> Int[np.ndarray, " m"]:
 def _labelled(names: list[Any], labels: pd.Index) -> list[list[int]]:
     """The columns, if any, that have each name as their label."""
     codes, distinct = labels.to_flat_index().factorize(use_na_sentinel=False)
+    if isinstance(distinct, pd.IntervalIndex):  # It would match a number to the interval around it.
+        distinct = distinct.astype(object)
     columns: dict[int, list[int]] = {}
     for position, code in enumerate(codes.tolist()):
         columns.setdefault(code, []).append(position)

@@ -215,11 +215,17 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def error_norm(
         self, comp_cov: Any, norm: str = "frobenius", scaling: bool = True, squared: bool = True
     ) -> float:
-        """The distance of ``covariance_`` from ``comp_cov``, as scikit-learn's estimators define it."""
+        """The distance of ``covariance_`` from ``comp_cov``, as scikit-learn's estimators define it.
+
+        A data frame's rows and columns are matched to the fitted columns by label.
+        """
         from sklearn.covariance import EmpiricalCovariance
 
         holder = EmpiricalCovariance()
         holder.covariance_ = self.covariance_
+        if isinstance(comp_cov, pd.DataFrame):
+            in_order = self.posterior_._vectors
+            comp_cov = in_order(pd.DataFrame(in_order(comp_cov), comp_cov.index).T).T
         return float(holder.error_norm(np.asarray(comp_cov), norm, scaling, squared))
 
     def transform(self, X: Any) -> Float[np.ndarray, "n k"]:

@@ -274,7 +274,7 @@ class CovariancePosterior:
                 vectors = np.asarray(vectors)[..., given.get_indexer(fitted)]
             elif not (given.equals(fitted) or _unlabelled(given) or _unlabelled(fitted)):
                 raise ValueError("These labels differ from the columns seen in fit.")
-        vectors = np.asarray(vectors, dtype=float)
+        vectors = np.ma.filled(np.ma.asarray(vectors, dtype=float), np.nan)
         if vectors.ndim not in (1, 2) or vectors.shape[-1] != self.n_features:
             raise ValueError(
                 f"Expected shape ({self.n_features},) or (m, {self.n_features}), not {vectors.shape}."

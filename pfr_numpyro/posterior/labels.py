@@ -55,7 +55,10 @@ def encode_labels(labels: Iterable[Hashable]) -> str:
 
 
 def decode_labels(text: str) -> pd.Index:
-    return pd.Index([from_plain(value) for value in json.loads(text)])
+    """The labels, in an index of their own type wherever pandas can make one without changing them."""
+    labels = [from_plain(value) for value in json.loads(text)]
+    typed = pd.Index(labels)
+    return typed if encode_labels(typed) == text else pd.Index(labels, dtype=object, tupleize_cols=False)
 
 
 def coordinate(labels: pd.Index) -> np.ndarray:
