@@ -58,3 +58,16 @@ def test_sparse_and_grouped_designs_have_exact_zeros():
     assert datasets.make_sparse_regression(random_state=0).relevant.sum() == 5
     assert datasets.make_grouped_regression(random_state=0).relevant.sum() == 20
     assert not datasets.make_grouped_regression(n_informative=0, random_state=0).relevant.any()
+
+
+@pytest.mark.parametrize("noise_variance", [0.5, (1, 5)])
+def test_grouped_covariance_has_its_stated_design(noise_variance):
+    n, (low, high) = 40_000, np.broadcast_to(noise_variance, 2)
+    truth = datasets.make_grouped_covariance(
+        n_samples=n, n_features=25, n_factors=4, noise_variance=noise_variance, random_state=0
+    )
+    assert np.count_nonzero(truth.loadings, axis=0).tolist() == [3] * 4
+    assert 0.1 <= truth.loadings[truth.loadings != 0].min() < truth.loadings.max() <= 3
+    assert low <= truth.noise_variance.min() <= truth.noise_variance.max() <= high
+    whitened = np.linalg.solve(np.linalg.cholesky(truth.covariance), truth.X.T)
+    np.testing.assert_allclose(whitened @ whitened.T / n, np.eye(25), atol=4.5 * np.sqrt(2 / n))

@@ -2,6 +2,7 @@
 
 from pfr_numpyro.datasets.covariance import CovarianceSimulation as CovarianceSimulation
 from pfr_numpyro.datasets.covariance import make_dense_covariance as make_dense_covariance
+from pfr_numpyro.datasets.covariance import make_grouped_covariance as make_grouped_covariance
 from pfr_numpyro.datasets.covariance import make_returns as make_returns
 from pfr_numpyro.datasets.covariance import make_sparse_covariance as make_sparse_covariance
 from pfr_numpyro.datasets.pectin import Pectin as Pectin

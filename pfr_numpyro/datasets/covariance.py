@@ -47,8 +47,26 @@ def make_dense_covariance(
     """Standard normal loadings. ``noise_variance`` is one number, or the bounds of uniform ones."""
     rng = np.random.default_rng(random_state)
     loadings = rng.standard_normal((n_features, n_factors))
-    low, high = np.broadcast_to(noise_variance, 2)
-    return _simulate(rng, n_samples, loadings, rng.uniform(low, high, n_features))
+    return _simulate(rng, n_samples, loadings, _uniform_noise(rng, noise_variance, n_features))
+
+
+def make_grouped_covariance(
+    *,
+    n_samples: int = 100,
+    n_features: int = 1008,
+    n_factors: int = 24,
+    noise_variance: float | tuple[float, float] = 0.5,
+    random_state: Any = None,
+) -> CovarianceSimulation:
+    """Each factor ties a small random group of ⌊log p⌋ variables, by loadings uniform from 0.1 to 3.
+
+    ``noise_variance`` is one number, or the bounds of uniform ones.
+    """
+    rng, size = np.random.default_rng(random_state), int(np.log(n_features))
+    loadings = np.zeros((n_features, n_factors))
+    for factor in range(n_factors):
+        loadings[rng.choice(n_features, size, replace=False), factor] = rng.uniform(0.1, 3, size)
+    return _simulate(rng, n_samples, loadings, _uniform_noise(rng, noise_variance, n_features))
 
 
 def make_returns(
@@ -72,6 +90,13 @@ def make_returns(
     simulation = _simulate(rng, n_samples, loadings, (0.015 * rng.lognormal(0, 0.35, n_features)) ** 2)
     volatility = np.sqrt((tail_dof - 2) / rng.chisquare(tail_dof, (n_samples, 1)))
     return simulation._replace(X=volatility * simulation.X)
+
+
+def _uniform_noise(
+    rng: np.random.Generator, bounds: float | tuple[float, float], p: int
+) -> Float[np.ndarray, " p"]:
+    low, high = np.broadcast_to(bounds, 2)
+    return rng.uniform(low, high, p)
 
 
 def _simulate(
