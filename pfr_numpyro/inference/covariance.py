@@ -112,7 +112,8 @@ class CovarianceRunner:
         p_values = [
             independence_p_value(np.asarray(shared.scores[: shared.truncation])) for shared, _ in self.states
         ]
-        if not self.agreed(min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level):
+        misfit = min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level
+        if not self.agreed(misfit and not self.spectral.mostly_groups):
             return False
         self.prior = self.prior.with_normal_loadings()
         self.warm_up()

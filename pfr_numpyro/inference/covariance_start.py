@@ -16,7 +16,7 @@ def largest_truncation(n: int, p: int) -> int:
 
 def noise_rate_floor(prior: CovariancePrior, spectral: Spectral) -> float:
     """The least rate of the noise precisions. Columns that repeat would otherwise drive it towards zero."""
-    return max(prior.min_noise_rate, prior.relative_noise_rate * float(np.median(spectral.noise_variance)))
+    return max(prior.min_noise_rate, prior.relative_noise_rate * spectral.median_noise)
 
 
 def starting_sites(
@@ -25,13 +25,15 @@ def starting_sites(
     """Turn the clear factors to sparse or orthogonal axes, start the others weak, and fit τ to each."""
     p, rank = len(spectral.mean), min(spectral.rank, truncation)
     noise_scale = np.sqrt(spectral.noise_variance)
-    loadings = 0.1 / math.sqrt(p) * noise_scale * rng.standard_normal((truncation, p))
+    faint = 0.1 / math.sqrt(p) * noise_scale
+    loadings = faint * rng.standard_normal((truncation, p))
     clear, scores = spectral.loadings[:rank], rng.standard_normal((len(spectral.scores), truncation))
     rotation = varimax(clear) if sparse else np.linalg.eigh(clear @ clear.T)[1].T
     loadings[:rank], scores[:, :rank] = rotation @ clear, spectral.scores[:, :rank] @ rotation.T
     weak = spectral.loadings[rank:truncation]
     loadings[rank : rank + len(weak)] += 0.3 * weak
-    squares = loadings**2
+    # A small group's loadings are zero elsewhere, which would send τ to infinity.
+    squares = np.maximum(loadings**2, (faint / 10) ** 2)
     tau = 1 / squares.mean(axis=1)
     for _ in range(10):
         tau = 1 / (4 * squares / (3 + tau[:, None] * squares)).mean(axis=1)

@@ -128,7 +128,7 @@ def find_mode(X: Float[np.ndarray, "n p"], prior: CovariancePrior, n_factors: in
     scores = np.linalg.solve(
         np.eye(k) + weighted @ mode.loadings.T, weighted @ np.nan_to_num(X - mode.mean).T
     )
-    if independence_p_value(scores) < prior.misfit_level:
+    if independence_p_value(scores) < prior.misfit_level and not spectral.mostly_groups:
         return find_mode(X, prior.with_normal_loadings(), n_factors)
     draws = (mode.loadings, mode.mean, np.exp(-mode.log_noise_precision))
     loadings, mean, noise_variance = (values[None, None, None] for values in draws)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
+from pfr_numpyro.inference.screening import find_groups
 from pfr_numpyro.priors.spectrum import principal_scores
 
 MAX_ROUNDS = 8
@@ -15,9 +16,11 @@ VARIMAX_STEPS = 60
 
 
 class Spectral(NamedTuple):
-    """Factors by falling strength. Only the first ``rank`` stand above the noise.
+    """The first ``rank`` factors stand above the noise, and the others follow by falling strength.
 
-    ``row_variance`` is each row's noise variance relative to the average row's.
+    ``row_variance`` is each row's noise variance relative to the average row's. ``median_noise`` is the
+    columns' before small groups are fitted, since those fit repeated columns exactly. ``mostly_groups`` says
+    that the groups, which normal loadings could not describe, explain more than the broad factors do.
     """
 
     loadings: Float[np.ndarray, "k p"]
@@ -26,9 +29,60 @@ class Spectral(NamedTuple):
     row_variance: Float[np.ndarray, " n"]
     mean: Float[np.ndarray, " p"]
     rank: int
+    median_noise: float
+    mostly_groups: bool = False
 
 
 def spectral_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
+    """The factors that eigenvalues show, then those of small groups, which no chain would find by itself."""
+    broad = _eigen_fit(X, max_rank)
+    fit = _with_groups(X, broad, max_rank)
+    outside = ~fit.loadings[broad.rank : fit.rank].any(axis=0)
+    if fit.rank == broad.rank or outside.mean() <= 0.5:
+        return fit
+    if broad.rank:
+        broad = _supported_by(X, broad, outside)
+        fit = _with_groups(X, broad, max_rank)
+    explained = (fit.loadings[: fit.rank] ** 2).sum(axis=1)
+    by_chance = fit.noise_variance.sum() / len(X)
+    return fit._replace(
+        mostly_groups=explained[broad.rank :].sum() > (explained[: broad.rank] - by_chance).sum()
+    )
+
+
+def _with_groups(X: Float[np.ndarray, "n p"], fit: Spectral, max_rank: int) -> Spectral:
+    """Add a factor for each group of columns whose residuals are clearly correlated."""
+    (n, p), rank, row_scale = X.shape, fit.rank, np.sqrt(fit.row_variance)[:, None]
+    known = fit.scores[:, :rank]
+    residuals = np.nan_to_num(X - fit.mean - known @ fit.loadings[:rank], copy=False)
+    residuals /= row_scale
+    basis = np.linalg.qr(known / row_scale)[0]
+    residuals -= basis @ (basis.T @ residuals)
+    scores, correlations = find_groups(X, residuals, known, min(max_rank, p - 1) - rank)
+    variance = np.einsum("np,np->p", residuals, residuals) / (n - 1)
+    left = variance * np.maximum(1 - (correlations**2).sum(axis=0), MIN_NOISE_SHARE)
+    return fit._replace(
+        loadings=np.insert(fit.loadings, [rank], correlations * np.sqrt(variance), axis=0)[:max_rank],
+        scores=np.insert(fit.scores, [rank], scores.T * row_scale * np.sqrt(n - 1), axis=1)[:, :max_rank],
+        noise_variance=np.where(correlations.any(axis=0), left, fit.noise_variance),
+        rank=rank + len(scores),
+    )
+
+
+def _supported_by(X: Float[np.ndarray, "n p"], fit: Spectral, columns: Bool[np.ndarray, " p"]) -> Spectral:
+    """Keep as many factors as these columns show by themselves. The rest were blends of small groups."""
+    rank = fit.rank
+    whitened = (fit.loadings[:rank] / np.sqrt(fit.noise_variance))[:, columns]
+    directions = np.linalg.eigh(whitened @ whitened.T)[1][:, ::-1]
+    kept = directions[:, : _eigen_fit(X[:, columns], rank).rank]
+    return fit._replace(
+        loadings=np.vstack([kept.T @ fit.loadings[:rank], fit.loadings[rank:]]),
+        scores=np.hstack([fit.scores[:, :rank] @ kept, fit.scores[:, rank:]]),
+        rank=kept.shape[1],
+    )
+
+
+def _eigen_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
     """Alternate between the noise of rows and columns, and the eigenvectors of the data divided by it.
 
     The rank counts eigenvalues beyond the edge of the Marchenko–Pastur law. Without the rows' weights, each
@@ -71,8 +125,9 @@ def spectral_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
         scores = scores * row_scale
         if missing.any():
             np.copyto(filled, mean + scores[:, :rank] @ projections[:rank], where=missing)
+    scores, row_variance = scores * np.sqrt(n - 1), row_variance / row_variance.mean()
     return Spectral(
-        loadings, scores * np.sqrt(n - 1), noise_variance, row_variance / row_variance.mean(), mean, rank
+        loadings, scores, noise_variance, row_variance, mean, rank, float(np.median(noise_variance))
     )
 
 
