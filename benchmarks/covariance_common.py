@@ -19,12 +19,12 @@ def read_seeds(description, default):
     return range(parser.parse_args().seeds)
 
 
-def timed_fit(X, **settings):
+def timed_fit(X, clock=time.perf_counter, **settings):
     """The fitted estimator, and the seconds that it took."""
-    start = time.perf_counter()
+    start = clock()
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         model = FactorCovariance(**({"random_state": 0, "progress_bar": False} | settings)).fit(X)
-    return model, time.perf_counter() - start
+    return model, clock() - start
 
 
 def nonzero_entries(truth, count):
@@ -34,14 +34,16 @@ def nonzero_entries(truth, count):
     return rows[chosen], cols[chosen]
 
 
+def describe(values, digits=3):
+    """The mean, with its standard error if there are several values."""
+
+    def rounded(value, digits):
+        return f"{float(f'{value:.{digits}g}'):g}"
+
+    error = f" ± {rounded(stats.sem(values), digits - 1)}" if len(values) > 1 else ""
+    return rounded(np.mean(values), digits) + error
+
+
 def print_means(records, by, digits=3):
     """Each figure's mean over datasets, with its standard error."""
-
-    def describe(values):
-        return (
-            f"{values.mean():.{digits}g} ± {stats.sem(values):.{digits - 1}g}"
-            if len(values) > 1
-            else f"{values.mean():.{digits}g}"
-        )
-
-    print(pd.DataFrame(records).groupby(by, sort=False).agg(describe).to_string(), flush=True)
+    print(pd.DataFrame(records).groupby(by, sort=False).agg(describe, digits).to_string(), flush=True)

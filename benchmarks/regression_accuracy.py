@@ -13,14 +13,12 @@ from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, datasets
 from pfr_numpyro.estimators.baselines import fit_lasso, fit_pls, fit_ridge
 
 BASELINES = {"ridge": fit_ridge, "lasso": fit_lasso, "pls": fit_pls}
-# The paper's Table 3, on its one split: partial factor regression over the best of its other methods.
-PUBLISHED = {"nutrimouse": 1.27, "cereal": 0.76, "yarn": 0.97, "gasoline": 0.79, "multidrug": 1.19}
 
 
-def evaluate(X, y, X_test, y_test, baselines=(), **settings):
+def evaluate(X, y, X_test, y_test, baselines=()):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = PartialFactorRegressor(random_state=0, **settings).fit(X, y)
+        model = PartialFactorRegressor(random_state=0).fit(X, y)
         rivals = {name: BASELINES[name](X, y) for name in baselines}
     lower, upper = model.predict_interval(X_test).T
     return {
@@ -40,19 +38,17 @@ def report(name, results, best):
     print(
         f"{name:22} MSE {results.ours.mean():.4g}, {ratio:.2f} of the best baseline's, "
         f"coverage {results.coverage.mean():.2f}, {results.extended.sum()} of {len(results)} fits extended, "
-        f"{results.warned.sum()} warned" + (f"; paper {PUBLISHED[name]}" if name in PUBLISHED else ""),
+        f"{results.warned.sum()} warned",
         flush=True,
     )
     return ratio
 
 
-def compare(cases, splits, known_best, **settings):
+def compare(cases, splits, known_best):
     ratios, everything = [], []
     for name, (X, y, train_rows) in cases.items():
         baselines = () if name in known_best else BASELINES
-        results = pd.DataFrame(
-            evaluate(*split(X, y, seed, train_rows), baselines, **settings) for seed in range(splits)
-        )
+        results = pd.DataFrame(evaluate(*split(X, y, seed, train_rows), baselines) for seed in range(splits))
         ratios.append(report(name, results, known_best.get(name) or results[list(BASELINES)].mean().min()))
         everything.append(results)
     pooled = pd.concat(everything)
@@ -85,22 +81,18 @@ def other_cases(folder):
 if __name__ == "__main__":
     parser = folder_parser(__doc__)
     parser.add_argument("--splits", type=int, default=10)
-    parser.add_argument("--paper", action="store_true", help="the paper's prior with 3 factors")
     parser.add_argument("--other", action="store_true", help="other data in place of the paper's five sets")
     arguments = parser.parse_args()
-    folder, settings = (
-        arguments.folder,
-        {"prior": "paper", "n_factors": 3, "thinning": 1} if arguments.paper else {},
-    )
+    folder = arguments.folder
 
     best = {}
     if (folder / "baselines.csv").exists():
         table = pd.read_csv(folder / "baselines.csv").query("seed < @arguments.splits")
         best = table.groupby(["dataset", "method"]).mse.mean().groupby("dataset").min().to_dict()
     five = {name: (*read_dataset(folder, name), None) for name in RESPONSES}
-    compare(other_cases(folder) if arguments.other else five, arguments.splits, best, **settings)
+    compare(other_cases(folder) if arguments.other else five, arguments.splits, best)
 
-    if (folder / "repeated_columns.csv").exists() and not (arguments.paper or arguments.other):
+    if (folder / "repeated_columns.csv").exists() and not arguments.other:
         X, y = read_dataset(folder, "repeated_columns", "y_response")
         train = y.index.str.startswith("train")
         print("repeated columns", evaluate(X[train], y[train], X[~train], y[~train], ["ridge"]))

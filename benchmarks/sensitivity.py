@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.real_data import with_error
+from benchmarks.regression_methods import MOST_FACTORS, heuristic_n_factors
 from pfr_numpyro import RegressionPrior, datasets
 from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
 from pfr_numpyro.posterior.diagnostics import mixing
@@ -23,7 +24,6 @@ PUBLISHED = {
     0.1: (1.76, 0.38),
     0.5: (2.10, 6.14),
 }
-MOST_FACTORS = 3
 CHAINS = 2
 
 
@@ -57,11 +57,6 @@ class StudySampler(RegressionSampler):
 
     def record(self, state, data):
         return super().record(state, data) | {"norm": jnp.linalg.norm(state.direct)}
-
-
-def heuristic_n_factors(X):
-    """The place of the widest gap in the singular values, or 3 if that is less."""
-    return min(1 + int(np.diff(np.linalg.svd(X, compute_uv=False)).argmin()), MOST_FACTORS)
 
 
 def sample(truth, sd, schedule, seed):
