@@ -64,13 +64,22 @@ class SparseProblem(Problem):
                 "theta_by_members": (state.theta != 0) * members.sum(1),
                 "loadings_over_noise": jnp.abs(state.loadings / state.psi) / state.loading_scale[:, None],
             }
+        if "factor_cluster" in sites and self.k > 1:
+            together = jnp.triu(sites["factor_cluster"][:, None] == sites["factor_cluster"], 1)
+            result |= {
+                "label": 1.0 * sites["factor_cluster"],
+                "together": together.sum() / 2,
+                "shared_members": together * (members @ members.T),
+                "together_by_overlap": together.sum() * jnp.log(sites["overlap_scale"]),
+                "together_by_effects": together * jnp.outer(state.theta != 0, state.theta != 0).sum() / 4,
+            }
         return result
 
 
 SPARSE_PROBLEMS = {
-    "default": SparseProblem(p=5, floor=0.5),
+    "default": SparseProblem(p=5, k=3, floor=0.5),
     "paper": SparseProblem("paper", expected=1.0),
-    "default probit with gaps": SparseProblem(k=1, binary=True, gaps=True, expected=1.5),
+    "default probit with gaps": SparseProblem(p=4, binary=True, gaps=True, expected=1.5),
     "paper probit, tall, with gaps": SparseProblem(
         "paper", n=16, p=2, k=1, binary=True, gaps=True, floor=0.8
     ),

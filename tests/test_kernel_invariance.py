@@ -89,7 +89,7 @@ def offset_of_a_tall_probit(data):
 
 
 def offset_of_a_sparse_model(data):
-    models.sparse_partial_factor(data["X"], data["y"], 1, effect() * COLUMN, prior=DEFAULT, noise_floor=0.3)
+    models.sparse_partial_factor(data["X"], data["y"], 2, effect() * COLUMN, prior=DEFAULT, noise_floor=0.3)
 
 
 def mean_and_hyperparameter_of_a_covariance(data):

@@ -228,6 +228,20 @@ def test_awkward_tables_start_inside_the_support(model, name):
     assert [name for name in trace.samples if not np.isfinite(trace.log_probability(name))] == []
 
 
+def test_a_categorical_site_matches_a_closed_form():
+    chances, means = np.array([0.5, 0.1, 0.3, 0.1]), np.array([0.0, 1, 2, 1.5])
+
+    def model():
+        label = numpyro.sample("label", dist.Categorical(chances))
+        numpyro.sample("seen", dist.Normal(jnp.asarray(means)[label]), obs=1.5)
+
+    found = np.array(run(model, draws=4000).get_samples()["label"])[:, None] == np.arange(4)
+    expected = chances * np.exp(-((1.5 - means) ** 2) / 2)
+    errors = found.std(0) / np.sqrt(numpyro.diagnostics.effective_sample_size(1.0 * found[None]))
+    assert (abs(found.mean(0) - expected / expected.sum()) < 4 * errors).all()
+    assert errors.max() < 0.02
+
+
 def test_a_users_own_sites_match_a_closed_form():
     """A Bernoulli site by Metropolis steps, and sites inside a scan by NUTS."""
 

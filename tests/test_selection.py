@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_diabetes
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
 from tests.regression_support import short_fit
@@ -85,6 +86,27 @@ def test_next_to_nothing_is_selected_for_pure_noise(groups):
     fits = [short_fit(groups[1], y, **RUN) for y in np.random.default_rng(0).normal(size=(6, 80))]
     assert sum(len(fit.select()) for fit in fits) == 0
     assert np.mean([fit.inclusion_probability_ for fit in fits]) < 0.2
+
+
+@pytest.mark.parametrize("group_size", [12, 150])
+def test_independent_groups_of_overlapping_factors_stay_apart(group_size):
+    settings = {"n_groups": 3, "group_size": group_size, "n_informative": 1, "factors_per_group": 2}
+    truths = [datasets.make_grouped_regression(**settings, random_state=seed) for seed in range(4)]
+    fits = [short_fit(truth.X, truth.y, n_factors=8, **RUN) for truth in truths]
+    probability = np.array([fit.inclusion_probability_ for fit in fits])
+    relevant = np.array([truth.relevant for truth in truths])
+    assert ((probability > 0.5) != relevant).mean() <= 0.05
+    assert probability[~relevant].mean() < 0.25
+    selected = np.concatenate([flags[fit.select().index] for flags, fit in zip(relevant, fits, strict=True)])
+    assert selected.mean() >= 0.9
+
+
+def test_shuffled_copies_of_real_predictors_are_not_selected():
+    X, y = load_diabetes(return_X_y=True)
+    X = np.hstack([X, np.random.default_rng(0).permutation(X)])
+    fit = short_fit(X, y, **RUN | {"num_warmup": 3000, "num_chains": 4, "thinning": 4})
+    assert set(fit.select().index) == set(range(10))
+    assert fit.inclusion_probability_[10:].max() < 0.5
 
 
 def test_the_order_and_units_of_the_columns_do_not_matter(groups, model):

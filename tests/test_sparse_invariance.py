@@ -1,7 +1,8 @@
 import jax.numpy as jnp
 import pytest
 
-from pfr_numpyro.sweeps import sparse_coefficients, sparse_factors
+from pfr_numpyro.sweeps import sparse_coefficients, sparse_loadings
+from pfr_numpyro.updates import clusters
 from tests.sparse_problems import SPARSE_PROBLEMS
 
 
@@ -17,7 +18,10 @@ def test_moves_that_ignore_how_many_are_included_are_caught(monkeypatch):
 
 
 def test_loadings_that_ignore_the_prior_of_theta_are_caught(monkeypatch):
-    monkeypatch.setattr(
-        sparse_factors, "effect_set_log_prior", lambda _, sizes, __: jnp.zeros((2, len(sizes)))
-    )
+    monkeypatch.setattr(sparse_loadings, "effect_set_log_prior", lambda *_, **__: jnp.zeros(()))
     assert SPARSE_PROBLEMS["default"].drift(problems=20_000).drifting
+
+
+def test_clusters_that_ignore_the_loadings_they_gain_and_lose_are_caught(monkeypatch):
+    monkeypatch.setattr(clusters, "two_sided_evidence", lambda *_: -jnp.inf)
+    assert "together" in SPARSE_PROBLEMS["default"].drift(problems=20_000).drifting

@@ -12,8 +12,9 @@ from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
 from pfr_numpyro.inference.runner import numerics
+from pfr_numpyro.memberships import log_total_weight
 from pfr_numpyro.models.factor_effects import FactorEffects
-from pfr_numpyro.models.memberships import Memberships
+from pfr_numpyro.models.memberships import FactorClusters, Memberships
 from pfr_numpyro.posterior import selection
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.regression_state import RegressionState
@@ -67,22 +68,45 @@ def test_two_sided_evidence_is_a_ratio_of_normal_densities(precision, linear, va
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "levels"),
     [
-        lambda: Memberships(jnp.array([0.7, 0.2, 0.4]), jnp.array(6.0), 2),
-        lambda: FactorEffects(jnp.repeat(jnp.eye(4), np.array([2, 2, 1, 3]), axis=0)),
-        lambda: FactorEffects(jnp.ones((2, 4))),
+        (lambda: FactorClusters(4), 4),
+        (lambda: Memberships(jnp.array([0.7, 0.2, 0.4]), jnp.array(6.0), jnp.array([1, 1]), 2), 2),
+        (
+            lambda: Memberships(
+                jnp.array([0.7, 0.2, 0.4, 1, 0.3]), jnp.array(3.0), jnp.array([2, 0, 2, 2]), 1
+            ),
+            2,
+        ),
+        (lambda: FactorEffects(jnp.repeat(jnp.eye(4), np.array([2, 2, 1, 3]), axis=0), jnp.arange(4)), 2),
+        (lambda: FactorEffects(jnp.ones((2, 4)), jnp.array([3, 1, 3, 3])), 2),
+        (lambda: FactorEffects(jnp.zeros((2, 4)), jnp.array([3, 1, 3, 3])), 2),
     ],
 )
-def test_indicator_priors_sample_their_own_densities(make):
-    patterns = np.array(list(itertools.product([0, 1], repeat=4)))
+def test_discrete_priors_sample_their_own_densities(make, levels):
+    patterns = np.array(list(itertools.product(range(levels), repeat=4)))
     with numerics("float64"):
         prior = make()
-        chances = np.exp(jax.jit(prior.log_prob)(patterns.reshape(16, *prior.event_shape)))
-        draws = np.asarray(jax.jit(lambda key: prior.sample(key, (20_000,)))(jax.random.key(0)))
-    counts = np.bincount(draws.reshape(-1, 4) @ [8, 4, 2, 1], minlength=16)
+        chances = np.exp(jax.jit(prior.log_prob)(patterns.reshape(-1, *prior.event_shape)))
+        draws = np.asarray(jax.jit(lambda key: prior.sample(key, (50_000,)))(jax.random.key(0)))
+    counts = np.bincount(draws.reshape(-1, 4) @ levels ** np.arange(4)[::-1], minlength=len(patterns))
     assert chances.sum() == pytest.approx(1)
-    assert stats.chisquare(counts[chances > 0], 20_000 * chances[chances > 0]).pvalue > 1e-3
+    assert counts[chances == 0].sum() == 0
+    possible = chances > 0
+    assert possible.sum() == 1 or stats.chisquare(counts[possible], 50_000 * chances[possible]).pvalue > 1e-3
+
+
+@seeded
+@given(seeds)
+def test_the_total_weight_is_a_sum_over_the_sets_within_a_cluster(seed):
+    rng = np.random.default_rng(seed)
+    weights, overlap, clusters = rng.lognormal(0, 3, 6), rng.lognormal(0, 3), rng.integers(5, size=5)
+    sets = [list(each) for size in range(1, 6) for each in itertools.combinations(range(5), size)]
+    within = [each for each in sets if len(set(clusters[each])) == 1]
+    expected = weights[-1] + sum(weights[each].prod() * overlap ** (len(each) - 1) for each in within)
+    with numerics("float64"):
+        found = float(jax.jit(log_total_weight)(np.log(weights), np.log(overlap), clusters))
+    assert found == pytest.approx(np.log(expected), abs=1e-10)
 
 
 find_nonzero = jax.jit(nonzero_beta, static_argnums=1)

@@ -113,21 +113,31 @@ def make_grouped_regression(
     n_groups: int = 6,
     group_size: int = 10,
     n_informative: int = 2,
+    factors_per_group: int = 1,
     loading: float = 1.0,
     effect: float = 1.0,
     noise: float = 1.0,
     random_state: Any = None,
 ) -> RegressionSimulation:
-    """Independent groups of adjacent predictors, a factor each, of which ``n_informative`` bear on y.
+    """Independent groups of adjacent predictors, of which ``n_informative`` bear on y.
 
-    Loadings have random signs and sizes within 25% of ``loading``, ψ = 1, and θ is ±``effect`` or zero.
+    A predictor loads on its group's first factor, and on each further one with probability 0.7. Loadings
+    have random signs and sizes within 25% of ``loading``, and ψ = 1. The factors of a group that bears on y
+    have effects of equal size and random signs, whose squares sum to ``effect``².
     """
     rng = np.random.default_rng(random_state)
-    p = n_groups * group_size
-    sizes = loading * rng.uniform(0.75, 1.25, p) * rng.choice([-1, 1], p)
-    loadings = np.repeat(np.eye(n_groups), group_size, axis=0) * sizes[:, None]
-    theta = np.zeros(n_groups)
-    theta[rng.choice(n_groups, n_informative, replace=False)] = rng.choice([-effect, effect], n_informative)
+    p, members = n_groups * group_size, np.repeat(np.eye(n_groups), group_size, axis=0)
+    bearing, layers = np.zeros(0, int), []
+    for layer in range(factors_per_group):
+        sizes = loading * rng.uniform(0.75, 1.25, p) * rng.choice([-1, 1], p)
+        theta, signs = np.zeros(n_groups), rng.choice([-1, 1], n_informative)
+        if layer:
+            sizes *= rng.random(p) < 0.7
+        else:
+            bearing = rng.choice(n_groups, n_informative, replace=False)
+        theta[bearing] = signs * effect / factors_per_group**0.5
+        layers.append((members * sizes[:, None], theta))
+    loadings, theta = map(np.hstack, zip(*layers, strict=True))
     return _simulate(rng, n_samples, loadings, np.ones(p), theta, np.zeros(p), sigma=noise)
 
 

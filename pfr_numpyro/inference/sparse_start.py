@@ -10,7 +10,7 @@ from pfr_numpyro.priors import sparse
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.regression_start import starting_states
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
-from pfr_numpyro.sweeps.sparse_state import SparseState
+from pfr_numpyro.sweeps.sparse_state import Grouping, SparseState
 
 
 def sparse_starting_states(
@@ -39,7 +39,10 @@ def _rotate(state: RegressionState, rotation: Float[np.ndarray, "k k"]) -> Regre
 
 
 def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseState:
-    """Surplus factors die far sooner than missing ones are born, so all start, with their clear loadings."""
+    """All factors start, in one cluster, with their clear loadings.
+
+    Surplus factors die far sooner than missing ones are born, and clusters split sooner than they merge.
+    """
     (k, p), n = dense.loadings.shape, dense.scores.shape[1]
     random_rotation = np.linalg.qr(rng.standard_normal((k, k)))[0]
     size = np.sqrt((dense.loadings**2).sum(0) + dense.psi**2)
@@ -55,4 +58,6 @@ def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseSt
     counts = np.append(members.sum(1), p - members.any(0).sum()) + 0.5
     weights = sum(SparsePrior.weight_concentration(k)) * counts / counts.sum()
     scales = rng.uniform(0.5, 2, 2) + np.array([sparse.OVERLAP_SCALE.low, sparse.LOADING_SPREAD.low])
-    return SparseState._make([_with(turned, **fields), np.log(weights), *scales])
+    return SparseState(
+        _with(turned, **fields), Grouping._make([np.zeros(k, np.int32), np.log(weights), *scales])
+    )

@@ -1,4 +1,4 @@
-"""The default prior on which predictors load on which factors."""
+"""The default prior on the clusters of factors, and on which predictors load on which factors."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,36 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from pfr_numpyro.memberships import count_memberships, regime_log_likelihoods
-from pfr_numpyro.priors.sparse import OVERLAP_PROBABILITY
+from pfr_numpyro.memberships import (
+    cluster_log_prior,
+    count_memberships,
+    membership_log_prior,
+    predictor_clusters,
+)
+from pfr_numpyro.priors.sparse import cluster_count_log_prior
+
+
+class FactorClusters(Distribution):
+    """A label for each of k factors."""
+
+    def __init__(self, k: int, *, validate_args: bool | None = None) -> None:
+        super().__init__(event_shape=(k,), validate_args=validate_args)
+
+    @constraints.dependent_property(is_discrete=True, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.integer_interval(0, self.event_shape[0] - 1), 1)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... k"]:
+        (k,), (count_key, order_key) = self.event_shape, jax.random.split(key)
+        count = jax.random.categorical(count_key, cluster_count_log_prior(k), shape=(*sample_shape, 1))
+        places, gaps, labels = jax.random.uniform(order_key, (3, *sample_shape, k))
+        cuts = gaps.at[..., 0].set(2).argsort(-1).argsort(-1) < count
+        pieces = jnp.take_along_axis(cuts.cumsum(-1), places.argsort(-1), -1)
+        return jnp.take_along_axis(labels.argsort(-1), pieces, -1).astype(int)
+
+    @validate_sample
+    def log_prob(self, value: Int[Array, "... k"]) -> Float[Array, "..."]:
+        return jnp.vectorize(cluster_log_prior, signature="(k)->()")(value)
 
 
 class Memberships(Distribution):
@@ -19,35 +47,39 @@ class Memberships(Distribution):
         "overlap": constraints.positive,
     }
     support = constraints.independent(constraints.boolean, 2)
+    pytree_data_fields = ("clusters",)
 
     def __init__(
         self,
         weights: Float[Array, " k+1"],
         overlap: Float[Array, ""],
+        clusters: Int[Array, " k"],
         p: int,
         *,
         validate_args: bool | None = None,
     ) -> None:
-        self.weights, self.overlap = weights, overlap
-        super().__init__(event_shape=(p, len(weights) - 1), validate_args=validate_args)
+        self.weights, self.overlap, self.clusters = weights, overlap, clusters
+        super().__init__(event_shape=(p, len(clusters)), validate_args=validate_args)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... p k"]:
         """A row's first factor, with the weight of all sets that start there, then its later ones."""
-        regime_key, first_key, later_key = jax.random.split(key, 3)
+        first_key, later_key = jax.random.split(key)
         p, k = self.event_shape
-        overlapping = jax.random.bernoulli(regime_key, OVERLAP_PROBABILITY, (*sample_shape, 1, 1))
-        odds = overlapping * self.overlap * self.weights.at[k].set(0)
-        later = jax.lax.cumsum(jnp.log1p(odds), odds.ndim - 1, reverse=True) - jnp.log1p(odds)
-        first = jax.random.categorical(first_key, jnp.log(self.weights) + later, shape=(*sample_shape, p))
-        joins = jax.random.bernoulli(later_key, (odds / (1 + odds))[..., :k], (*sample_shape, p, k))
-        offset = jnp.arange(k) - first[..., None]
-        return ((offset == 0) | ((offset > 0) & joins)).astype(int)
+        later = jnp.pad(jnp.triu(self.clusters[:, None] == self.clusters, 1), ((0, 1), (0, 0)))
+        odds = self.overlap * jnp.asarray(self.weights)[:k]
+        logits = jnp.log(self.weights) + later @ jnp.log1p(odds)
+        first = jax.random.categorical(first_key, logits, shape=(*sample_shape, p))
+        joins = jax.random.bernoulli(later_key, odds / (1 + odds), (*sample_shape, p, k))
+        return ((jnp.arange(k) == first[..., None]) | (later[first] & joins)).astype(int)
 
     @validate_sample
     def log_prob(self, value: Int[Array, "... p k"]) -> Float[Array, "..."]:
         def one(matrix: Array) -> Array:
-            counts, log_weights = count_memberships(matrix.T != 0), jnp.log(self.weights)
-            regimes = regime_log_likelihoods(counts, log_weights, jnp.log(self.overlap))
-            return counts.members @ log_weights + jnp.logaddexp(*regimes)
+            members, clusters = matrix.T != 0, jnp.asarray(self.clusters)
+            within = ~members | (clusters[:, None] == predictor_clusters(members, clusters))
+            parameters = jnp.log(self.weights), jnp.log(self.overlap), clusters
+            return jnp.where(
+                within.all(), membership_log_prior(count_memberships(members), *parameters), -jnp.inf
+            )
 
         return jnp.vectorize(one, signature="(p,k)->()")(value)

@@ -7,12 +7,12 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.distributions import BetaPrimeScale
 from pfr_numpyro.models.factor_effects import FactorEffects
-from pfr_numpyro.models.memberships import Memberships
+from pfr_numpyro.models.memberships import FactorClusters, Memberships
 from pfr_numpyro.models.response import Parameters, PartialFactor, observe_data, read_data, sample_shared
 from pfr_numpyro.models.shrinkage import sample_point_mass
 from pfr_numpyro.models.tables import read_n_factors
@@ -54,8 +54,9 @@ def sparse_partial_factor(
             theta = _effects(block, "theta", tau, resolved.theta_rate, "factor")
             loadings = _triangular_loadings(block, tau)
         else:
-            loadings = psi[:, None] * _grouped_loadings(block, resolved)
-            bearing = block.sample("theta_included", FactorEffects(loadings), "factor")
+            clusters, units = _grouped_loadings(block, resolved)
+            loadings = psi[:, None] * units
+            bearing = block.sample("theta_included", FactorEffects(loadings, clusters), "factor")
             theta = bearing * block.shrunk("theta_slab", scales["theta_scale"], "factor", included=bearing)
         loadings = block.record("loadings", loadings, "feature", "factor")
         theta = block.record("theta", theta, "factor")
@@ -91,17 +92,18 @@ def _triangular_loadings(block: Block, tau: Array) -> Float[Array, "p k"]:
     )
 
 
-def _grouped_loadings(block: Block, prior: SparsePrior) -> Float[Array, "p k"]:
-    """Loadings in units of ψ. The slab is two normals, one on each side of zero."""
+def _grouped_loadings(block: Block, prior: SparsePrior) -> tuple[Int[Array, " k"], Float[Array, "p k"]]:
+    """The factors' clusters, and loadings in units of ψ. The slab is a normal on each side of zero."""
     scale = block.sample("loading_scale", BetaPrimeScale(*sparse.LOADING_SCALE), "factor")
     block.follow_draws(factor=(k := len(scale)))
     weights = block.sample("factor_weight", dist.Gamma(np.array(prior.weight_concentration(k))).to_event(1))
     overlap = block.sample("overlap_scale", BetaPrimeScale(*sparse.OVERLAP_SCALE)) ** 2
-    memberships = Memberships(weights, overlap, block.plates["feature"].size)
+    clusters = block.sample("factor_cluster", FactorClusters(k), "factor")
+    memberships = Memberships(weights, overlap, clusters, block.plates["feature"].size)
     included = block.sample("loading_included", memberships, "feature", "factor")
 
     spread = block.sample("loading_spread", BetaPrimeScale(*sparse.LOADING_SPREAD))
     place, variance = sparse.slab_moments(scale[:, None] ** 2, spread**2)
     normals = dist.Normal(np.array([-1, 1]) * place, jnp.sqrt(variance))
     slab = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), normals)
-    return included * block.sample("loading_slab", slab, "feature", "factor")
+    return clusters, included * block.sample("loading_slab", slab, "feature", "factor")

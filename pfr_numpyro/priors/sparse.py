@@ -21,7 +21,7 @@ LOADING_SCALE = ScalePrior(2.0, low=0.3)
 LOADING_SPREAD = ScalePrior(1.0, low=0.2)
 OVERLAP_SCALE = ScalePrior(2.0)
 FURTHER_EFFECT = 1 / 3
-OVERLAP_PROBABILITY = 0.1
+MERGER_DECAY = 2.0
 TOTAL_CONCENTRATION = 2.0
 # One loading is no different from that predictor's own noise, so a factor needs two to have an effect.
 LEAST_MEMBERS = 2
@@ -107,6 +107,12 @@ def choose_n_factors(X: Float[np.ndarray, "n p"], prior: RegressionPrior) -> int
     return min(
         -(-(count + SPARE_FACTORS) // FACTOR_STEP) * FACTOR_STEP, spectrum.most_automatic_factors(*X.shape)
     )
+
+
+def cluster_count_log_prior(n_factors: int) -> Float[np.ndarray, " k"]:
+    """The log probability that the factors form 1, 2, …, k clusters. Most probably each is alone."""
+    weights = np.arange(n_factors, 0, -1) ** -MERGER_DECAY
+    return np.log(weights / weights.sum())
 
 
 def slab_moments(mean_square: Any, squared_spread: Any) -> tuple[Any, Any]:

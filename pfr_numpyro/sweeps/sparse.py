@@ -6,13 +6,14 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps import sparse_factors as factors
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression import RegressionSampler
 from pfr_numpyro.sweeps.regression_factors import update_means_and_noise
 from pfr_numpyro.sweeps.regression_rows import update_rows
 from pfr_numpyro.sweeps.regression_state import RegressionData
 from pfr_numpyro.sweeps.sparse_coefficients import update_sparse_coefficients
+from pfr_numpyro.sweeps.sparse_factors import update_grouped_factors
+from pfr_numpyro.sweeps.sparse_paper_factors import update_paper_noise, update_triangular_loadings
 from pfr_numpyro.sweeps.sparse_state import SparseState, nonzero_beta
 from pfr_numpyro.updates.stream import Stream, with_stream
 
@@ -28,22 +29,23 @@ class SparseSampler:
         return with_stream(self.update, key, state, data, clock)
 
     def update(self, stream: Stream, state: SparseState, data: RegressionData, clock: Clock) -> SparseState:
-        prior, inner = self.prior, state.regression
+        prior, (inner, grouping) = self.prior, state
         k, p = inner.loadings.shape
 
         if prior.is_paper:
             if k:
-                inner = factors.update_triangular_loadings(stream, inner, data, prior)
-            inner = factors.update_paper_noise(stream, inner, data, prior)
-        elif k:
-            state = factors.update_grouped_factors(stream, state, data, prior)
-            inner = state.regression
+                inner = update_triangular_loadings(stream, inner, data, prior)
+            inner = update_paper_noise(stream, inner, data, prior)
+        elif grouping is not None:
+            inner, grouping = update_grouped_factors(stream, inner, grouping, data, prior)
         else:
             inner = update_means_and_noise(stream, inner, data, prior)
 
-        inner = update_sparse_coefficients(stream, inner, data, clock, prior, self.binary)
+        inner = update_sparse_coefficients(
+            stream, SparseState(inner, grouping), data, clock, prior, self.binary
+        )
         sigma_prior = prior.global_scales(p, k, self.binary)["sigma"]
-        return state._replace(regression=update_rows(stream, inner, data, prior, sigma_prior, self.binary))
+        return SparseState(update_rows(stream, inner, data, prior, sigma_prior, self.binary), grouping)
 
     def record(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
         """The dense sampler's draw, and where β and λ are not zero."""

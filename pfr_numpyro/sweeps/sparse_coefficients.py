@@ -1,14 +1,16 @@
 """The half of the sparse sweep that updates y's regression, given the factor model."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from pfr_numpyro.memberships import any_overlap, effect_set_log_prior, occupied
+from pfr_numpyro.memberships import effect_set_log_prior, occupied
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression_coefficients import gram, regression_columns, update_collapsed
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
+from pfr_numpyro.sweeps.sparse_state import SparseState
 from pfr_numpyro.updates.inclusion import Regression, included_gram, move_columns
 from pfr_numpyro.updates.point_masses import inclusion_log_odds, scan_point_masses, update_slab_local_scales
 from pfr_numpyro.updates.regression_block import draw_coefficients
@@ -19,7 +21,7 @@ MOVES = 8
 
 def update_sparse_coefficients(
     stream: Stream,
-    state: RegressionState,
+    sparse_state: SparseState,
     data: RegressionData,
     clock: Clock,
     prior: SparsePrior,
@@ -30,22 +32,23 @@ def update_sparse_coefficients(
     Factors and predictors take part in the same moves, so that either can take over the other's effect.
     Rows without a response are left out, so their latent responses must be drawn again before use.
     """
+    state, grouping = sparse_state
     (k, p), c = state.loadings.shape, len(state.alpha)
     columns = regression_columns(state, data, prior)
     eligible = jnp.ones(k, bool) if prior.is_paper else occupied(state.loadings)
     local = jnp.concatenate([state.theta_local_scale, state.direct_local_scale])
-
-    theta_odds = jnp.diff(
-        effect_set_log_prior(jnp.arange(k + 2), eligible.sum(), any_overlap(state.loadings))
-    )
 
     def global_scales(state: RegressionState) -> Float[Array, " k+p"]:
         theta_scale = state.scales.get("theta_scale", state.loading_scale)
         return jnp.concatenate([jnp.full(k, theta_scale), jnp.full(p, state.scales["direct_scale"])])
 
     def log_odds(included: Bool[Array, " k+p"]) -> Float[Array, " k+p"]:
-        count = included[:k].sum()
-        theta = inclusion_log_odds(prior.theta_rate, count, k) if prior.is_paper else theta_odds[count]
+        if grouping is None:
+            theta = inclusion_log_odds(prior.theta_rate, included[:k].sum(), k)
+        else:
+            sets = included[:k] | jnp.eye(k + 1, k, dtype=bool)
+            log_priors = jax.vmap(effect_set_log_prior, (0, None, None))(sets, eligible, grouping.clusters)
+            theta = log_priors[:k] - log_priors[k]
         direct = inclusion_log_odds(prior.direct_rate(p), included[k:].sum(), p)
         return jnp.concatenate([jnp.full(k, theta), jnp.full(p, direct)])
 

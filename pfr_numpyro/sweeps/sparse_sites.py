@@ -7,7 +7,7 @@ from jax import Array
 from pfr_numpyro.priors.sparse import PAPER_LOADING_RATE, SparsePrior, slab_moments
 from pfr_numpyro.sweeps import regression_sites
 from pfr_numpyro.sweeps.regression_state import RegressionData
-from pfr_numpyro.sweeps.sparse_state import SparseState
+from pfr_numpyro.sweeps.sparse_state import Grouping, SparseState
 from pfr_numpyro.updates.point_masses import log_gammas
 from pfr_numpyro.updates.stream import Stream
 
@@ -21,18 +21,21 @@ def state_from_sites(
         if f"{name}_slab" in sites:
             values[name] = sites[f"{name}_included"] * sites[f"{name}_slab"]
             values[f"{name}_local_scale"] = sites.get(f"{name}_local_scale", jnp.ones_like(values[name]))
-    grouped = []
+    grouping = None
     if "theta" in values:
         loadings = sites["loading_included"] * sites["loading_slab"]
         values["loadings"] = jnp.tril(loadings) if prior.is_paper else sites["psi"][:, None] * loadings
         if not prior.is_paper:
-            grouped = [jnp.log(sites["factor_weight"]), sites["overlap_scale"], sites["loading_spread"]]
-    return SparseState(regression_sites.state_from_sites(sites | values, data, prior, binary), *grouped)
+            log_weights = jnp.log(sites["factor_weight"])
+            grouping = Grouping(
+                sites["factor_cluster"], log_weights, sites["overlap_scale"], sites["loading_spread"]
+            )
+    return SparseState(regression_sites.state_from_sites(sites | values, data, prior, binary), grouping)
 
 
 def sites_from_state(stream: Stream, state: SparseState, prior: SparsePrior) -> dict[str, Array]:
     """The latent sites. What the sweep integrates out is drawn from its conditional distribution."""
-    inner, log_weights, overlap_scale, spread = state
+    inner, grouping = state
     k, p = inner.loadings.shape
     sites = {**inner.scales, "x_mean": inner.x_mean, "psi": inner.psi, "alpha": inner.alpha}
 
@@ -63,7 +66,8 @@ def sites_from_state(stream: Stream, state: SparseState, prior: SparsePrior) -> 
         unused = (stream.uniform(p, k) < PAPER_LOADING_RATE) & ~jnp.tri(p, k, dtype=bool)
         return sites | {"loading_scale": tau, "loading_included": sites["loading_included"] + unused}
 
-    assert log_weights is not None and overlap_scale is not None and spread is not None
+    assert grouping is not None
+    clusters, log_weights, overlap_scale, spread = grouping
     place, variance = slab_moments(inner.loading_scale**2, spread**2)
     side, noise = stream.uniform(p, k) - 0.5, stream.normal(p, k)
     point_masses(
@@ -74,4 +78,5 @@ def sites_from_state(stream: Stream, state: SparseState, prior: SparsePrior) -> 
         "loading_spread": spread,
         "factor_weight": jnp.maximum(jnp.exp(log_weights), jnp.finfo(log_weights.dtype).tiny),
         "overlap_scale": overlap_scale,
+        "factor_cluster": clusters,
     }

@@ -3,23 +3,35 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Bool, Float
+from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.regression_state import RegressionState
+from pfr_numpyro.updates.clusters import reach
+
+
+class Grouping(NamedTuple):
+    """What the default prior's loadings depend on, besides their scales."""
+
+    clusters: Int[Array, " k"]
+    log_weights: Float[Array, " k+1"]
+    overlap_scale: Float[Array, ""]
+    spread: Float[Array, ""]
+
+    @property
+    def log_overlap(self) -> Float[Array, ""]:
+        return 2 * jnp.log(self.overlap_scale)
 
 
 class SparseState(NamedTuple):
-    """An indicator is on where its coefficient is not zero. The other fields are the default prior's.
+    """An indicator is on where its coefficient is not zero. Only the default prior's factors have a grouping.
 
     The rate of direct effects and the slab values behind zeros are integrated out between sweeps.
     """
 
     regression: RegressionState
-    log_factor_weight: Float[Array, " k+1"] | None = None
-    overlap_scale: Float[Array, ""] | None = None
-    loading_spread: Float[Array, ""] | None = None
+    grouping: Grouping | None = None
 
 
 def nonzero_beta(state: RegressionState, prior: SparsePrior) -> Bool[Array, " p"]:
@@ -31,6 +43,4 @@ def nonzero_beta(state: RegressionState, prior: SparsePrior) -> Bool[Array, " p"
     reached = state.theta != 0
     if prior.is_paper:
         reached |= members @ direct > 0
-    linked = members @ members.T > 0
-    reached = lax.fori_loop(1, len(linked), lambda _, seen: seen | (linked & seen).any(1), reached)
-    return direct | (reached @ members > 0)
+    return direct | (reach(members @ members.T > 0, reached) @ members > 0)

@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import logit
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from pfr_numpyro.memberships import Counts, log_total_weights, regime_log_likelihoods
+from pfr_numpyro.memberships import Counts, log_total_weight, membership_log_prior
 from pfr_numpyro.priors.sparse import OVERLAP_SCALE
 from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, two_sided_evidence
 from pfr_numpyro.updates.scales import update_noise_scale
@@ -16,35 +15,32 @@ from pfr_numpyro.updates.stream import Stream
 def update_weights(
     stream: Stream,
     counts: Counts,
+    clusters: Int[Array, " k"],
     log_weights: Float[Array, " k+1"],
     overlap_scale: Float[Array, ""],
     concentration: Float[Array, " k+1"],
-) -> tuple[Float[Array, " k+1"], Float[Array, ""], Float[Array, ""]]:
-    """The overlap's scale, whether it applies, then the weights. Returns those, and the log overlap in force.
+) -> tuple[Float[Array, " k+1"], Float[Array, ""]]:
+    """The overlap's scale, then the weights.
 
     The total weight is linear in each weight, so one gamma variable makes them all conditionally gamma.
     """
 
     def log_likelihood(overlap: Array) -> Array:
-        return jnp.logaddexp(*regime_log_likelihoods(counts, log_weights, jnp.log(overlap[0])))[None]
+        return membership_log_prior(counts, log_weights, jnp.log(overlap[0]), clusters)[None]
 
     overlap_scale = update_noise_scale(
         stream, overlap_scale, jnp.zeros(1), jax.vmap(log_likelihood), 4 * counts.extra + 4, OVERLAP_SCALE
     )
-    log_overlap = 2 * jnp.log(overlap_scale)
-    regimes = regime_log_likelihoods(counts, log_weights, log_overlap)
-    overlapping = logit(stream.uniform()) < regimes[1] - regimes[0]
+    log_overlap, k = 2 * jnp.log(overlap_scale), len(clusters)
     gammas = log_gammas(stream, jnp.append(concentration + counts.members, counts.predictors))
-    log_auxiliary = gammas[-1] - log_total_weights(log_weights, log_overlap)[overlapping.astype(int)]
-    log_overlap = jnp.where(overlapping, log_overlap, -jnp.inf)
-    k = len(log_weights) - 1
+    log_auxiliary = gammas[-1] - log_total_weight(log_weights, log_overlap, clusters)
+    companions = jnp.pad((clusters[:, None] == clusters) & ~jnp.eye(k, dtype=bool), ((0, 1), (0, 0)))
 
     def redraw(h: Array, log_weights: Array) -> Array:
-        others = (jnp.arange(k) != h) & (h < k)
-        log_slope = jnp.where(others, jax.nn.softplus(log_overlap + log_weights[:k]), 0).sum()
+        log_slope = jnp.where(companions[h], jax.nn.softplus(log_overlap + log_weights[:k]), 0).sum()
         return log_weights.at[h].set(gammas[h] - jax.nn.softplus(log_auxiliary + log_slope))
 
-    return lax.fori_loop(0, k + 1, redraw, log_weights), overlap_scale, log_overlap
+    return lax.fori_loop(0, k + 1, redraw, log_weights), overlap_scale
 
 
 def reassign_single_loadings(

@@ -1,4 +1,4 @@
-"""The steps that need only the joint density: flips of binary sites and NUTS, and slices for local scales."""
+"""The steps that need only the joint density: flips of discrete sites, NUTS and slices for local scales."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -108,23 +108,25 @@ class Conditional:
 
 
 def flip_sites(key: PRNGKeyArray, conditional: Conditional) -> Values:
-    """A Metropolis step for each of the binary entries in turn, from a random first one."""
-    flat, unflatten = ravel_pytree({name: conditional.given[name] for name in conditional.plan.flips})
-    uniforms = open_uniform(key, (min(flat.size, MOST_FLIPS) + 2,))
-    places = ((uniforms[0] * flat.size).astype(int) + jnp.arange(len(uniforms) - 1)) % flat.size
+    """A Metropolis step to another value for each discrete entry in turn, from a random first one."""
+    flips, given = conditional.plan.flips, conditional.given
+    flat, unflatten = ravel_pytree({name: given[name] for name in flips})
+    levels = ravel_pytree({name: jnp.full_like(given[name], count) for name, count in flips.items()})[0]
+    heights, sizes = open_uniform(key, (2, min(flat.size, MOST_FLIPS) + 1))
+    places = ((sizes[0] * flat.size).astype(int) + jnp.arange(len(sizes))) % flat.size
     # The first pass flips nothing, and so evaluates the current point without more code to compile.
-    changes = jnp.arange(len(places)) > 0
+    shifts = jnp.ceil(sizes * (levels[places] - 1)).astype(flat.dtype).at[0].set(0)
 
     def metropolis(current: tuple[Array, Array], move: tuple[Array, ...]) -> tuple[tuple[Array, Array], None]:
-        (values, energy), (place, change, height) = current, move
-        proposal = values.at[place].set(jnp.where(change, 1 - values[place], values[place]))
+        (values, energy), (place, shift, height) = current, move
+        proposal = values.at[place].set((values[place] + shift) % levels[place])
         new_energy = conditional.evaluate(conditional.position, unflatten(proposal))[0]
         # Barker's rule, since a flip that is always accepted would make the chain periodic.
         accept = jnp.log(height / (1 - height)) < energy - new_energy
         return (jnp.where(accept, proposal, values), jnp.where(accept, new_energy, energy)), None
 
     start = flat, jnp.array(jnp.inf, float)
-    return unflatten(lax.scan(metropolis, start, (places, changes, uniforms[1:]))[0][0])
+    return unflatten(lax.scan(metropolis, start, (places, shifts, heights))[0][0])
 
 
 def start_adaptation(plan: Plan, num_warmup: int, options: Mapping[str, Any], position: Values) -> Adaptation:

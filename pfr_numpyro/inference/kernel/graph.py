@@ -15,7 +15,8 @@ from pfr_numpyro.models.tables import is_traced
 
 SEED = "<seed>"
 
-type Support = Literal["continuous", "binary", "discrete", "unreachable"]
+# A number m stands for the integers from 0 to m − 1.
+type Support = Literal["continuous", "discrete", "unreachable"] | int
 
 
 class Graph(NamedTuple):
@@ -111,8 +112,14 @@ def _placeholder(_: Trace, msg: Message) -> Any:
 def _classify(support: constraints.Constraint) -> Support:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
+    if isinstance(support, type(constraints.boolean)):
+        return 2
+    if isinstance(support, constraints.integer_interval):
+        low, high = support.lower_bound, support.upper_bound
+        if isinstance(low, int) and isinstance(high, int) and low == 0:
+            return high + 1
     if support.is_discrete:
-        return "binary" if isinstance(support, type(constraints.boolean)) else "discrete"
+        return "discrete"
     try:
         biject_to(support)
     except NotImplementedError:

@@ -36,15 +36,16 @@ class Layout:
 class Plan:
     """An iteration runs ``sweeps``, ``slices``, ``flips`` and ``nuts``, and then draws ``forward``.
 
-    ``slices`` maps a local scale to the site that it scales. NUTS takes the ``whitened`` sites in
-    their own units. ``dropped`` terms stay out of the density for NUTS.
+    ``slices`` maps a local scale to the site that it scales, and ``flips`` a discrete site to its number
+    of values. NUTS takes the ``whitened`` sites in their own units. ``dropped`` terms stay out of the
+    density for NUTS.
     """
 
     facts: tuple[dict[str, Any], ...]
     latent: dict[str, jax.ShapeDtypeStruct]
     sweeps: tuple[Sweep, ...]
     slices: dict[str, str]
-    flips: tuple[str, ...]
+    flips: dict[str, int]
     nuts: tuple[str, ...]
     forward: tuple[str, ...]
     whitened: tuple[str, ...]
@@ -100,7 +101,7 @@ def make_plan(program: Program) -> Plan:
         latent=graph.latent,
         sweeps=tuple(sweeps),
         slices=dict(_slices(graph, shrunk, nuts, forward)),
-        flips=tuple(name for name in rest if name not in nuts),
+        flips={name: levels for name in rest if isinstance(levels := graph.supports[name], int)},
         nuts=nuts,
         forward=forward,
         whitened=tuple(name for name in shrunk if name in nuts),
@@ -209,8 +210,8 @@ def _refuse_unreachable(graph: Graph, names: list[str]) -> None:
     for name in names:
         if graph.supports[name] == "discrete":
             raise ValueError(
-                f"The latent site {name!r} is discrete and not Bernoulli, so no step can sample it. "
-                "Sum it out, for example with a mixture distribution."
+                f"The latent site {name!r} is discrete, and neither Bernoulli nor categorical, so no step "
+                "can sample it. Sum it out, for example with a mixture distribution."
             )
         if graph.supports[name] == "unreachable":
             raise ValueError(f"NUTS cannot reach the support of {name!r}. Reparameterise that site.")

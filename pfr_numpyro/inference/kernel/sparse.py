@@ -34,10 +34,10 @@ class SparseAdapter(ResponseAdapter):
         values = {"direct": sites["direct"]}
         if self.k:
             values |= {"theta": sites["theta"], "loading": sites["loadings"]}
-        if state.log_factor_weight is not None:
+        if (grouping := state.grouping) is not None:
             values["loading"] = sites["loadings"] / sites["psi"][:, None]
-            sites |= {"factor_weight": np.exp(state.log_factor_weight), "overlap_scale": state.overlap_scale}
-            sites["loading_spread"] = state.loading_spread
+            sites |= {"factor_weight": np.exp(grouping.log_weights), "overlap_scale": grouping.overlap_scale}
+            sites |= {"factor_cluster": grouping.clusters, "loading_spread": grouping.spread}
         for name, value in values.items():
             sites[f"{name}_included"] = value != 0
             sites[f"{name}_slab"] = np.where(value != 0, value, 0.1 * rng.standard_normal(value.shape))
