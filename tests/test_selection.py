@@ -8,6 +8,8 @@ import pytest
 from sklearn.datasets import load_diabetes
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
+from pfr_numpyro.estimators import regression_sampling
+from pfr_numpyro.posterior import selection
 from tests.regression_support import short_fit
 
 RUN = {"sparse": True, "num_warmup": 200, "num_samples": 300}
@@ -78,8 +80,17 @@ def test_chains_that_never_move_but_disagree_are_reported(model):
     stuck.idata_["selection"]["direct_included"].values[..., 5] = np.arange(4)[:, None] == 0
     table = stuck.chain_agreement()
     assert table.index[table["disagree"]].tolist() == ["x5"]
-    with pytest.warns(ConvergenceWarning, match=r"disagree.*x5.*thinning=\d+\."):
-        stuck._warn_if_chains_disagree()
+    assert "NOT converged" in stuck._repr_mimebundle_()["text/html"]
+    assert "NOT converged" not in model._repr_mimebundle_()["text/html"]
+
+
+def test_a_fit_runs_on_while_its_chains_disagree_and_then_warns(groups, monkeypatch):
+    monkeypatch.setattr(selection, "MOST_DISAGREEMENT", 0.0)
+    monkeypatch.setattr(regression_sampling, "MOST_THINNING", 2)
+    fit = PartialFactorRegressor(0, sparse=True, random_state=0)
+    with pytest.warns(ConvergenceWarning, match=r"disagree.*x0.*thinning=8\."):
+        fit.fit(groups[1], groups[0].y)
+    assert fit.diagnostics()["r_hat"].max() < 1.05
 
 
 def test_next_to_nothing_is_selected_for_pure_noise(groups):

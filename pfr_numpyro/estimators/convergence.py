@@ -17,12 +17,16 @@ FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 
 
 class Attempt[Draws](NamedTuple):
-    """One run of the chains, which kept (chain, draw) ``shape``. ``mixing`` has ``r_hat`` and ``ess``."""
+    """One run of the chains, which kept (chain, draw) ``shape``. ``mixing`` has ``r_hat`` and ``ess``.
+
+    ``divided`` says that the chains disagree on something that those do not measure.
+    """
 
     draws: Draws
     shape: tuple[int, ...]
     thinning: int
     mixing: pd.DataFrame
+    divided: bool = False
 
 
 def shortfalls(mixing: pd.DataFrame) -> pd.DataFrame:
@@ -45,7 +49,7 @@ def sample_until_converged[Draws](
         attempt = sample(thinning)
         if thinning >= most_thinning or math.prod(attempt.shape) < FEWEST_DRAWS_TO_EXTEND:
             return attempt
-        converged = shortfalls(attempt.mixing).empty
+        converged = shortfalls(attempt.mixing).empty and not attempt.divided
         growth = int(agreed(0 if converged else math.ceil(2 * MIN_ESS / attempt.mixing.ess.min())))
         if not growth:
             return attempt

@@ -41,7 +41,9 @@ def summary_html(model: Any) -> str:
 def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     posterior = model.idata_["posterior"]
     rows = model.idata_["observed_data"].sizes["sample"]
-    facts = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst")]
+    sparse = hasattr(model, "inclusion_probability_")
+    divided = sparse and model.chain_agreement()["disagree"].any()
+    facts = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
     if "residual_sd" in posterior:
         facts.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:
@@ -49,7 +51,7 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
         facts.append(f"A positive coefficient favours {second} over {first}")
     top = strongest_predictors(model, ROWS)
     table = summarize(posterior["beta"].values[..., top], model._labels[top], PROB)
-    if hasattr(model, "inclusion_probability_"):
+    if sparse:
         predictor = model.idata_["constant_data"]["is_predictor"].values
         included, direct = (
             int((probability[predictor] > 0.5).sum())
@@ -89,10 +91,12 @@ def _size(model: Any) -> str:
     return f"{model.n_features_in_:,} columns, {model.n_factors_} factor{'s' * (model.n_factors_ != 1)}"
 
 
-def _run(model: Any, mixing: pd.DataFrame, scope: str) -> str:
+def _run(model: Any, mixing: pd.DataFrame, scope: str, divided: bool = False) -> str:
     sizes, r_hat, ess = model.idata_["posterior"].sizes, mixing["r_hat"].max(), mixing["ess"].min()
     draws = f"{sizes['chain']} × {sizes['draw']:,} draws"
     if np.isnan(ess):
         return f"{draws}: too few to tell whether they have converged"
+    if divided:
+        return f"{draws}, NOT converged: the chains disagree on inclusion"
     verdict = "converged" if shortfalls(mixing).empty else "NOT converged"
     return f"{draws}, {verdict} ({scope}: R-hat {r_hat:.2f}, ESS {ess:.0f})"

@@ -132,7 +132,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
         warn_if_unconverged(attempt, remedy)
         if self.sparse:
-            self._warn_if_chains_disagree()
+            self._warn_if_chains_disagree(remedy)
         return self
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:

@@ -47,7 +47,7 @@ def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool
     Only the ``labelled`` rows, those with a response, say anything of a covariate's effect.
     """
     named = np.zeros(table.values.shape[1], bool)
-    named[covariate_positions(covariates, table.labels)] = True
+    named[listed_columns(covariates, table.labels)] = True
     known = (~np.isnan(table.values)).sum(axis=0) >= min(FEWEST_VALUES, len(labelled))
     center, scale, varies = np.zeros(len(named)), np.ones(len(named)), np.zeros(len(named), bool)
     for role, rows, separately in ((named, labelled, True), (known & ~named, slice(None), standardize)):
@@ -59,7 +59,7 @@ def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool
     return design
 
 
-def covariate_positions(covariates: Any, labels: pd.Index, noun: str = "covariate") -> list[int]:
+def listed_columns(covariates: Any, labels: pd.Index, noun: str = "covariate") -> list[int]:
     """Every column that a list of names stands for."""
     if covariates is None:
         return []

@@ -10,6 +10,7 @@ from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
 from pfr_numpyro.inference.runner import Run
 from pfr_numpyro.inference.schedule import Schedule
 from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.posterior.selection import INDICATORS, chains_disagree
 
 MOST_THINNING = 48
 LEAST_GROWTH = 3
@@ -35,7 +36,8 @@ def sample_regression(
         nonlocal states, schedule
         run = run_from(states, replace(schedule, thinning=thinning))
         states, schedule = run.states, replace(schedule, num_warmup=0)
-        return Attempt(run, (len(states), schedule.num_samples), thinning, _diagnose(run, binary))
+        divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
+        return Attempt(run, (len(states), schedule.num_samples), thinning, _diagnose(run, binary), divided)
 
     return sample_until_converged(sample, schedule.thinning, most_thinning, LEAST_GROWTH)
 

@@ -13,10 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.inputs import name_some
-from pfr_numpyro.estimators.regression_design import Design, covariate_positions
-from pfr_numpyro.posterior.selection import bayesian_selection, chain_range, group_inclusion
-
-MOST_DISAGREEMENT = 0.4
+from pfr_numpyro.estimators.regression_design import Design, listed_columns
+from pfr_numpyro.posterior.selection import (
+    MOST_DISAGREEMENT,
+    bayesian_selection,
+    chain_range,
+    chains_disagree,
+    group_inclusion,
+)
 
 
 class SelectionMixin(BayesianEstimator):
@@ -38,7 +42,7 @@ class SelectionMixin(BayesianEstimator):
         included = self._indicators(direct)
         if how not in ("any", "all"):
             raise ValueError(f'how must be "any" or "all", not {how!r}.')
-        positions = covariate_positions(features, self._labels, "feature")
+        positions = listed_columns(features, self._labels, "feature")
         if not positions:
             raise ValueError("features must name at least one column.")
         design = self._design
@@ -102,7 +106,7 @@ class SelectionMixin(BayesianEstimator):
         for name, direct in (("inclusion", False), ("direct_inclusion", True)):
             low, high = map(self._by_feature, chain_range(self._indicators(direct)))
             columns |= {f"{name}_min": low, f"{name}_max": high}
-            disagree |= high - low > MOST_DISAGREEMENT
+            disagree[self._design.is_predictor] |= chains_disagree(self._indicators(direct))
         return pd.DataFrame(columns | {"disagree": disagree}, index=self._labels)
 
     @property
@@ -139,14 +143,12 @@ class SelectionMixin(BayesianEstimator):
             "positive": signs["positive"].to_numpy(),
         }
 
-    def _warn_if_chains_disagree(self) -> None:
+    def _warn_if_chains_disagree(self, remedy: str) -> None:
         disagree = self.chain_agreement()["disagree"].to_numpy()
         if disagree.any():
-            thinning = self.idata_["diagnostics"].attrs["thinning"]
             warnings.warn(
                 f"The chains disagree by more than {MOST_DISAGREEMENT} on the inclusion of {disagree.sum()} "
-                f"predictor(s) ({name_some(self._labels[disagree])}): see chain_agreement(). Fit again with "
-                f"num_warmup={4 * max(self.num_warmup, 125)} and thinning={4 * thinning}.",
+                f"predictor(s) ({name_some(self._labels[disagree])}): see chain_agreement(). {remedy}",
                 ConvergenceWarning,
                 stacklevel=3,
             )

@@ -8,8 +8,13 @@ from jaxtyping import Float
 from pfr_numpyro.estimators.regression_tree import DRAW, SNAPSHOT
 from pfr_numpyro.inference.runner import Run
 from pfr_numpyro.posterior.labels import coordinate
-from pfr_numpyro.posterior.selection import LabelledFactors, label_factors, near_copy_groups
-from pfr_numpyro.priors.sparse import LEAST_MEMBERS
+from pfr_numpyro.posterior.selection import (
+    INDICATORS,
+    LabelledFactors,
+    factors_in_use,
+    label_factors,
+    near_copy_groups,
+)
 
 
 def found_factors(run: Run, keep_all: bool) -> LabelledFactors:
@@ -18,15 +23,14 @@ def found_factors(run: Run, keep_all: bool) -> LabelledFactors:
     factors = label_factors(loadings, theta)
     if keep_all:
         return factors
-    in_use = ((loadings != 0).sum(1) >= LEAST_MEMBERS).sum(1)
-    count = max(int(np.median(in_use)), 1)
+    count = max(int(np.median(factors_in_use(loadings))), 1)
     return LabelledFactors(factors.loadings[:count], factors.membership[:count], factors.theta[:, :count])
 
 
 def selection_group(
     run: Run, factors: LabelledFactors, X: Float[np.ndarray, "n p"], labels: pd.Index, y_scale: float
 ) -> xr.Dataset:
-    indicators = {name: run.draws[name] for name in ("included", "direct_included")}
+    indicators = {name: run.draws[name] for name in INDICATORS}
     order = np.lexsort([-values.sum(axis=(0, 1)) for values in indicators.values()])
     effects = y_scale * factors.theta.reshape(*run.snapshots["theta"].shape[:2], len(factors.loadings))
     return xr.Dataset(

@@ -13,7 +13,7 @@ from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.posterior.alignment import match_loadings
 from pfr_numpyro.posterior.covariance import CovariancePosterior
 from pfr_numpyro.posterior.factor_model import FactorModel
-from pfr_numpyro.priors.sparse import LEAST_MEMBERS
+from pfr_numpyro.posterior.selection import factors_in_use
 
 type Fitted = FactorCovariance | PartialFactorEstimator
 
@@ -94,7 +94,7 @@ def n_factors_probability(model: Fitted) -> pd.Series:
             f"This regression held its number of factors at {model.n_factors_}. Only FactorCovariance and "
             "sparse=True learn it. See plots.variance_explained."
         )
-    in_use = ((_factor_draws(model)[0] != 0).sum(axis=2) >= LEAST_MEMBERS).sum(axis=1)
+    in_use = factors_in_use(_factor_draws(model)[0].mT)
     return pd.Series(in_use).value_counts(normalize=True).sort_index()
 
 

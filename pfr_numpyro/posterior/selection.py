@@ -6,8 +6,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
+from pfr_numpyro.priors.sparse import LEAST_MEMBERS
 from pfr_numpyro.priors.spectrum import centered
 
+INDICATORS = ("included", "direct_included")
+MOST_DISAGREEMENT = 0.4
 NEAR_COPY_CORRELATION = 0.9
 NEGLIGIBLE = 0.05
 MOST_LEADERS = 1024
@@ -75,6 +78,15 @@ def chain_range(included: Bool[np.ndarray, "chain draw p"]) -> Float[np.ndarray,
     parts = list(included) if len(included) > 1 else np.array_split(included[0], min(2, included.shape[1]))
     means = np.array([part.mean(axis=0) for part in parts])
     return np.stack([means.min(axis=0), means.max(axis=0)])
+
+
+def chains_disagree(included: Bool[np.ndarray, "chain draw p"]) -> Bool[np.ndarray, " p"]:
+    return np.ptp(chain_range(included), axis=0) > MOST_DISAGREEMENT
+
+
+def factors_in_use(loadings: Float[np.ndarray, "draw p k"]) -> Int[np.ndarray, " draw"]:
+    """How many factors of each draw have enough members to join predictors."""
+    return ((loadings != 0).sum(1) >= LEAST_MEMBERS).sum(1)
 
 
 class LabelledFactors(NamedTuple):

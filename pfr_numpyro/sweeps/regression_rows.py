@@ -18,7 +18,7 @@ from pfr_numpyro.sweeps.regression_state import (
 )
 from pfr_numpyro.updates.missing import impute_predictors
 from pfr_numpyro.updates.probit import signed_normal
-from pfr_numpyro.updates.scales import normal_log_likelihood, update_noise_scale
+from pfr_numpyro.updates.scales import normal_log_likelihood, update_scale_on_grid
 from pfr_numpyro.updates.scores import solve_scores
 from pfr_numpyro.updates.stream import Stream
 
@@ -48,7 +48,7 @@ def update_rows(
             rows = normal_log_likelihood(data.y - fitted, variance)
         return rows if data.y_gaps is None else jnp.where(data.y_gaps, 0, rows)
 
-    sigma = update_noise_scale(
+    sigma = update_scale_on_grid(
         stream, state.scales["sigma"], marginal.factor_variance, log_likelihood, n, noise
     )
     residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
@@ -79,7 +79,7 @@ def update_gaps(
     expected = jnp.where(data.X_gaps, state.x_mean + state.scores.T @ state.loadings, data.X)
     residuals = factor_target(state._replace(filled_X=expected), data, gamma) - theta_star @ state.scores
     gap_variance = jnp.where(data.X_gaps, (state.psi * gamma) ** 2, 0).sum(1)
-    sigma = update_noise_scale(
+    sigma = update_scale_on_grid(
         stream,
         state.scales["sigma"],
         gap_variance,

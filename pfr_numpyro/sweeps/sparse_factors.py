@@ -18,7 +18,7 @@ from pfr_numpyro.sweeps.sparse_loadings import regroup, scan_loadings
 from pfr_numpyro.sweeps.sparse_state import Grouping
 from pfr_numpyro.updates.clusters import LoadingTerms
 from pfr_numpyro.updates.memberships import update_weights
-from pfr_numpyro.updates.scales import GRID_POINTS, update_noise_scale
+from pfr_numpyro.updates.scales import GRID_POINTS, update_scale_on_grid
 from pfr_numpyro.updates.stream import Stream
 
 
@@ -69,9 +69,11 @@ def update_slab(
     def draw_scale(uniforms: Array, scale: Array, sums: Array) -> Array:
         likelihood = partial(log_likelihood, sums, squared_spread=spread**2)
         own = Stream({"uniform": uniforms})
-        return update_noise_scale(own, scale, jnp.zeros(1), likelihood, 4 * sums[0] + 4, sparse.LOADING_SCALE)
+        return update_scale_on_grid(
+            own, scale, jnp.zeros(1), likelihood, 4 * sums[0] + 4, sparse.LOADING_SCALE
+        )
 
     scale = jax.vmap(draw_scale)(stream.uniform(len(scale), GRID_POINTS + 2), scale, sums)
     likelihood = partial(log_likelihood, sums, scale**2)
     count = sums[:, 0].sum() + 4
-    return scale, update_noise_scale(stream, spread, jnp.zeros(1), likelihood, count, sparse.LOADING_SPREAD)
+    return scale, update_scale_on_grid(stream, spread, jnp.zeros(1), likelihood, count, sparse.LOADING_SPREAD)

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from pfr_numpyro.memberships import Counts, log_total_weight, membership_log_prior
 from pfr_numpyro.priors.sparse import OVERLAP_SCALE
 from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, two_sided_evidence
-from pfr_numpyro.updates.scales import update_noise_scale
+from pfr_numpyro.updates.scales import update_scale_on_grid
 from pfr_numpyro.updates.stream import Stream
 
 
@@ -28,7 +28,7 @@ def update_weights(
     def log_likelihood(overlap: Array) -> Array:
         return membership_log_prior(counts, log_weights, jnp.log(overlap[0]), clusters)[None]
 
-    overlap_scale = update_noise_scale(
+    overlap_scale = update_scale_on_grid(
         stream, overlap_scale, jnp.zeros(1), jax.vmap(log_likelihood), 4 * counts.extra + 4, OVERLAP_SCALE
     )
     log_overlap, k = 2 * jnp.log(overlap_scale), len(clusters)

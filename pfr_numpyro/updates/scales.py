@@ -67,7 +67,7 @@ def update_scales(
     return jnp.where(accepted, proposal, scales)
 
 
-def update_noise_scale(
+def update_scale_on_grid(
     stream: Stream,
     scale: Float[Array, ""],
     other_variance: Float[Array, "#n"],
@@ -75,7 +75,7 @@ def update_noise_scale(
     count: Array | int,
     prior: ScalePrior,
 ) -> Float[Array, ""]:
-    """σ, where each of ``count`` rows has variance σ² + ``other_variance``, and a likelihood for that.
+    """A scale s, where each of ``count`` rows has a likelihood for s² + ``other_variance``.
 
     A Gibbs draw on a grid of random spacing, on which the current value has a random place.
     """
