@@ -15,8 +15,8 @@ from benchmarks.covariance_common import DESIGNS, nonzero_entries, read_seeds, t
 from pfr_numpyro import CovariancePrior
 from pfr_numpyro.inference.covariance import starting_sites
 from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 from pfr_numpyro.updates.scores import solve_scores
 
 K, WARMUP, DRAWS = 20, 250, 5000

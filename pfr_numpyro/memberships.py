@@ -43,8 +43,16 @@ def predictor_clusters(members: Bool[Array, "k p"], clusters: Int[Array, " k"]) 
     return jnp.where(members, clusters[:, None], -1).max(0)
 
 
-def cluster_log_prior(clusters: Int[Array, " k"]) -> Float[Array, ""]:
+def draw_clusters(uniforms: Float[Array, "4 k"]) -> Int[Array, " k"]:
     """The factors stand in a random order, which is cut at random places. Each piece gets a random label."""
+    lots, places, gaps, labels = uniforms
+    count = jnp.argmax(cluster_count_log_prior(len(lots)) - jnp.log(-jnp.log(lots)))
+    cuts = gaps.at[0].set(2).argsort().argsort() < count
+    return labels.argsort()[cuts.cumsum()[places.argsort()]]
+
+
+def cluster_log_prior(clusters: Int[Array, " k"]) -> Float[Array, ""]:
+    """The log probability that ``draw_clusters`` gives these labels."""
     k = len(clusters)
     sizes = cluster_totals(jnp.ones(k, int), clusters)
     count, log_factorial = (sizes > 0).sum(), _log_factorials(k)

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pfr_numpyro import FactorCovariance, datasets
-from pfr_numpyro.inference import screening
-from pfr_numpyro.inference.spectral import spectral_fit
+from pfr_numpyro.priors import screening
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 
 
 def start(X):
@@ -33,7 +33,15 @@ def test_independent_columns_make_no_group(kind):
     )
     if kind == "shared gaps":
         X[12:, :300] = np.nan
-    assert not screening.find_groups(X, np.nan_to_num(X - np.nanmean(X, axis=0)), X[:, :0], 20).scores.size
+    residuals = np.nan_to_num(X - np.nanmean(X, axis=0))
+    assert not screening.find_groups(X, residuals, X[:, :0], np.zeros(shape[1]), 20).scores.size
+
+
+def test_the_columns_that_dominate_a_known_factor_make_no_group():
+    sizes = {"n_features": 500, "n_factors": 10}
+    tables = (datasets.make_sparse_covariance(**sizes, random_state=seed).X for seed in range(40))
+    # Chance gives one table in fifty a false pair.
+    assert sum(start(X).rank != 10 for X in tables) <= 3
 
 
 @pytest.mark.parametrize(("broad", "gaps"), [(0, 0), (3, 0), (3, 0.1)])

@@ -13,8 +13,8 @@ from pfr_numpyro import CovariancePrior, datasets
 from pfr_numpyro.inference import map as mode
 from pfr_numpyro.inference.factor_checks import independence_p_value
 from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.priors.covariance import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 from pfr_numpyro.sweeps.covariance_state import gap_capacity, split_columns
 from pfr_numpyro.sweeps.shards import Partition
 from pfr_numpyro.updates import coupling, group_moves, shrinkage

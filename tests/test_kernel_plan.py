@@ -228,6 +228,12 @@ def test_awkward_tables_start_inside_the_support(model, name):
     assert [name for name in trace.samples if not np.isfinite(trace.log_probability(name))] == []
 
 
+def test_memberships_that_the_user_holds_may_overlap():
+    model = partial(models.sparse_partial_factor, X, y, 2)
+    held = handlers.condition(model, {"loading_included": np.ones((4, 2), int)})
+    assert np.ptp(start(held).z["factor_cluster"]) == 0
+
+
 def test_a_categorical_site_matches_a_closed_form():
     chances, means = np.array([0.5, 0.1, 0.3, 0.1]), np.array([0.0, 1, 2, 1.5])
 

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.datasets import load_diabetes
+from sklearn.datasets import load_breast_cancer, load_diabetes
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
 from pfr_numpyro.estimators import regression_sampling
@@ -112,12 +112,30 @@ def test_independent_groups_of_overlapping_factors_stay_apart(group_size):
     assert selected.mean() >= 0.9
 
 
-def test_shuffled_copies_of_real_predictors_are_not_selected():
-    X, y = load_diabetes(return_X_y=True)
-    X = np.hstack([X, np.random.default_rng(0).permutation(X)])
-    fit = short_fit(X, y, **RUN | {"num_warmup": 3000, "num_chains": 4, "thinning": 4})
-    assert set(fit.select().index) == set(range(10))
-    assert fit.inclusion_probability_[10:].max() < 0.5
+def test_small_groups_among_many_lone_predictors_get_their_factors():
+    truth = datasets.make_grouped_regression(random_state=0)
+    X = np.hstack([truth.X, np.random.default_rng(1).normal(size=(100, 1000))])
+    fit = short_fit(X, truth.y, **RUN | {"num_warmup": 100, "num_samples": 100})
+    assert sorted(map(np.median, fit.factor_summary()["members"][:6])) == pytest.approx(
+        range(5, 60, 10), abs=2
+    )
+    np.testing.assert_array_equal(
+        np.flatnonzero(fit.inclusion_probability_ > 0.5), np.flatnonzero(truth.relevant)
+    )
+
+
+def test_spare_factors_do_not_join_weak_groups():
+    truths = [datasets.make_grouped_regression(loading=0.5, random_state=seed) for seed in range(6)]
+    null = [short_fit(t.X, t.y, n_factors=16, **RUN).inclusion_probability_[~t.relevant] for t in truths]
+    assert np.mean(null) < 0.25
+
+
+@pytest.mark.parametrize("load", [load_diabetes, load_breast_cancer])
+def test_shuffled_copies_of_real_predictors_are_not_selected(load):
+    X, y = (part[:300] for part in load(return_X_y=True))
+    fit = short_fit(np.hstack([X, np.random.default_rng(0).permutation(X)]), y, **RUN | {"num_chains": 4})
+    real, shuffled = fit.inclusion_probability_.reshape(2, -1)
+    assert shuffled.max() < 0.5 < real.min()
 
 
 def test_the_order_and_units_of_the_columns_do_not_matter(groups, model):

@@ -20,8 +20,8 @@ from pfr_numpyro.inference.memory import require_memory
 from pfr_numpyro.inference.mesh import Layout, from_first_process, require_same_input, shard_mesh
 from pfr_numpyro.inference.runner import Run, run_chains
 from pfr_numpyro.inference.schedule import Schedule
-from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.priors.covariance import CovariancePrior, random_shards
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 from pfr_numpyro.priors.spectrum import SPARE_FACTORS
 from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
 from pfr_numpyro.sweeps.covariance_state import (

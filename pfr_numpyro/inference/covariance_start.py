@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pfr_numpyro.inference.spectral import Spectral, varimax
 from pfr_numpyro.priors.covariance import CovariancePrior
+from pfr_numpyro.priors.factor_analysis import Spectral, varimax
 
 
 def largest_truncation(n: int, p: int) -> int:

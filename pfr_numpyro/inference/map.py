@@ -15,8 +15,8 @@ from pfr_numpyro.inference.covariance import ShardDraws
 from pfr_numpyro.inference.covariance_start import largest_truncation, noise_rate_floor, starting_sites
 from pfr_numpyro.inference.factor_checks import independence_p_value
 from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.priors.covariance import DELTA_RATE_SHAPE, CovariancePrior
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 from pfr_numpyro.priors.spectrum import most_factors
 from pfr_numpyro.sweeps.shards import Partition
 from pfr_numpyro.updates.shrinkage import kind_log_likelihoods

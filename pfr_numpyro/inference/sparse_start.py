@@ -1,16 +1,30 @@
 """Dispersed starting points for the sparse sweep, in NumPy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from scipy.sparse.csgraph import connected_components
 
-from pfr_numpyro.inference.spectral import varimax
 from pfr_numpyro.priors import sparse
+from pfr_numpyro.priors.factor_analysis import varimax
+from pfr_numpyro.priors.screening import normal_scores, unit_columns
 from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps.regression_start import starting_states
+from pfr_numpyro.priors.spectrum import centered
+from pfr_numpyro.sweeps.regression_start import starting_states, with_gaps
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
 from pfr_numpyro.sweeps.sparse_state import Grouping, SparseState
+
+# The precision with which its predictors measure a factor, below which it counts as loosely measured.
+LOOSE_PRECISION = 30
+
+
+class Columns(NamedTuple):
+    """X less its means, the same with unit norms, and its normal scores with unit norms."""
+
+    deviations: Float[np.ndarray, "n p"]
+    unit: Float[np.ndarray, "n p"]
+    ranked: Float[np.ndarray, "n p"]
 
 
 def sparse_starting_states(
@@ -18,15 +32,15 @@ def sparse_starting_states(
 ) -> list[SparseState]:
     """Turn the dense starts towards the zeros that the prior favours. No effect on y is included yet."""
     k = int(data.n_factors)
-    states = []
-    for dense in starting_states(data, k, prior, binary, count, rng):
-        dense = _with(dense, direct_local_scale=np.ones_like(dense.psi), theta_local_scale=np.ones(k))
-        if k and prior.is_paper:
-            turned = _rotate(dense, np.linalg.qr(dense.loadings[:, :k], mode="complete")[0].T)
-            states.append(SparseState(_with(turned, loadings=np.triu(turned.loadings))))
-        else:
-            states.append(_grouped_start(dense, rng) if k else SparseState(dense))
-    return states
+    starts = [
+        _with(dense, direct_local_scale=np.ones_like(dense.psi), theta_local_scale=np.ones(k))
+        for dense in starting_states(data, k, prior, binary, count, rng, small_groups=not prior.is_paper)
+    ]
+    if prior.is_paper or not k:
+        return [SparseState(_triangular_start(dense) if k else dense) for dense in starts]
+    deviations = centered(with_gaps(data))
+    columns = Columns(deviations, unit_columns(deviations), unit_columns(normal_scores(deviations, rng)))
+    return [_grouped_start(dense, columns, rng) for dense in starts]
 
 
 def _with(state: RegressionState, **fields: Any) -> RegressionState:
@@ -34,21 +48,59 @@ def _with(state: RegressionState, **fields: Any) -> RegressionState:
     return state._replace(**fields)
 
 
-def _rotate(state: RegressionState, rotation: Float[np.ndarray, "k k"]) -> RegressionState:
-    return state._replace(scores=rotation @ state.scores, loadings=rotation @ state.loadings)
+def _triangular_start(dense: RegressionState) -> RegressionState:
+    rotation = np.linalg.qr(dense.loadings[:, : len(dense.theta)], mode="complete")[0].T
+    return _with(dense, scores=rotation @ dense.scores, loadings=np.triu(rotation @ dense.loadings))
 
 
-def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseState:
-    """All factors start, in one cluster, with their clear loadings.
+def _simplest_scores(
+    scores: Float[np.ndarray, "k n"], unit: Float[np.ndarray, "n p"], rng: np.random.Generator
+) -> Float[np.ndarray, "k n"]:
+    """Orthonormal scores with the same span, turned by varimax from a random angle."""
+    basis = np.linalg.qr(rng.standard_normal((len(scores),) * 2))[0] @ np.linalg.qr(scores.T)[0].T
+    return varimax(basis @ unit) @ basis
 
-    Surplus factors die far sooner than missing ones are born, and clusters split sooner than they merge.
+
+def _find_clusters(
+    correlations: Float[np.ndarray, "k p"], ranked: Float[np.ndarray, "n p"]
+) -> tuple[Int[np.ndarray, " k"], Int[np.ndarray, " p"]]:
+    """The clusters of the factors and of the predictors, from their correlations with each other.
+
+    A principal component takes in its chance correlations with unrelated predictors. So the sum of the
+    predictors that a factor leads stands in for it, and joins it to the leader of any two related ones.
+    One is enough between loosely measured factors, which chains part more easily than they join.
     """
-    (k, p), n = dense.loadings.shape, dense.scores.shape[1]
-    random_rotation = np.linalg.qr(rng.standard_normal((k, k)))[0]
-    size = np.sqrt((dense.loadings**2).sum(0) + dense.psi**2)
-    turned = _rotate(dense, varimax(random_rotation @ np.asarray(dense.loadings / size)) @ random_rotation)
-    units = np.asarray(turned.loadings / turned.psi)
-    units = np.where(n * units**2 > 2 * np.log(p + 20), units, 0)
+    (k, p), n = correlations.shape, len(ranked)
+    least_to_lead, least_related = (
+        -np.expm1(-sparse.clear_strength(count) / (n - 1)) for count in (k * p, p)
+    )
+    leader = np.abs(correlations).argmax(0)
+    leads = (np.arange(k)[:, None] == leader) & (correlations**2 > least_to_lead)
+    related = (unit_columns(ranked @ (leads * correlations).T).T @ ranked) ** 2 > least_related
+    loose = (leads * correlations**2 / np.maximum(1 - correlations**2, 1e-9)).sum(1) < LOOSE_PRECISION
+    clusters = connected_components(1.0 * related @ leads.T >= 2 - np.outer(loose, loose))[1]
+    # A factor that leads no predictor goes with those that it describes best.
+    shares = correlations**2 @ (leads.any(0)[:, None] & (clusters[leader, None] == np.arange(k)))
+    followers = ~leads.any(1) & (shares.max(1) > (correlations**2).sum(1) / 4)
+    clusters = np.where(followers, shares.argmax(1), clusters)
+    return clusters, clusters[leader]
+
+
+def _grouped_start(dense: RegressionState, columns: Columns, rng: np.random.Generator) -> SparseState:
+    """All factors start, each from the predictors of its own cluster, with their clear loadings.
+
+    Surplus factors die far sooner than missing ones are born. Among collinear predictors, factors that
+    start as blends of unrelated groups take thousands of sweeps to part.
+    """
+    (k, p), n = dense.loadings.shape, len(columns.unit)
+    scores = _simplest_scores(np.asarray(dense.scores), columns.unit, rng)
+    clusters, homes = _find_clusters(scores @ columns.unit, columns.ranked)
+    for cluster in np.unique(homes):
+        own, unit = clusters == cluster, columns.unit[:, homes == cluster]
+        scores[own] = _simplest_scores(scores[own] @ unit @ unit.T, unit, rng)
+    turned = _with(dense, scores=np.sqrt(n) * scores)
+    units = scores @ columns.deviations / np.sqrt(n) / np.asarray(dense.psi)
+    units = np.where((clusters[:, None] == homes) & (n * units**2 > sparse.clear_strength(p)), units, 0)
     members = units != 0
     scale = np.sqrt((units**2).sum(1) / np.maximum(members.sum(1), 1))
     fields = {
@@ -58,6 +110,4 @@ def _grouped_start(dense: RegressionState, rng: np.random.Generator) -> SparseSt
     counts = np.append(members.sum(1), p - members.any(0).sum()) + 0.5
     weights = sum(SparsePrior.weight_concentration(k)) * counts / counts.sum()
     scales = rng.uniform(0.5, 2, 2) + np.array([sparse.OVERLAP_SCALE.low, sparse.LOADING_SPREAD.low])
-    return SparseState(
-        _with(turned, **fields), Grouping._make([np.zeros(k, np.int32), np.log(weights), *scales])
-    )
+    return SparseState(_with(turned, **fields), Grouping._make([clusters, np.log(weights), *scales]))

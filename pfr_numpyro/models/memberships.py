@@ -10,10 +10,10 @@ from numpyro.distributions.util import validate_sample
 from pfr_numpyro.memberships import (
     cluster_log_prior,
     count_memberships,
+    draw_clusters,
     membership_log_prior,
     predictor_clusters,
 )
-from pfr_numpyro.priors.sparse import cluster_count_log_prior
 
 
 class FactorClusters(Distribution):
@@ -27,12 +27,8 @@ class FactorClusters(Distribution):
         return constraints.independent(constraints.integer_interval(0, self.event_shape[0] - 1), 1)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "... k"]:
-        (k,), (count_key, order_key) = self.event_shape, jax.random.split(key)
-        count = jax.random.categorical(count_key, cluster_count_log_prior(k), shape=(*sample_shape, 1))
-        places, gaps, labels = jax.random.uniform(order_key, (3, *sample_shape, k))
-        cuts = gaps.at[..., 0].set(2).argsort(-1).argsort(-1) < count
-        pieces = jnp.take_along_axis(cuts.cumsum(-1), places.argsort(-1), -1)
-        return jnp.take_along_axis(labels.argsort(-1), pieces, -1).astype(int)
+        uniforms = jax.random.uniform(key, (*sample_shape, 4, *self.event_shape))
+        return jnp.vectorize(draw_clusters, signature="(4,k)->(k)")(uniforms).astype(int)
 
     @validate_sample
     def log_prob(self, value: Int[Array, "... k"]) -> Float[Array, "..."]:

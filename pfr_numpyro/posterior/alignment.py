@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from pfr_numpyro.inference.spectral import varimax
+from pfr_numpyro.priors.factor_analysis import varimax
 
 PASSES = 2
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from pfr_numpyro.priors import spectrum
+from pfr_numpyro.priors.factor_analysis import clear_scores
 from pfr_numpyro.priors.regression import HALF_CAUCHY, RegressionPrior, ScalePrior
 
 PAPER_LOADING_RATE = 0.5
@@ -26,7 +27,8 @@ TOTAL_CONCENTRATION = 2.0
 # One loading is no different from that predictor's own noise, so a factor needs two to have an effect.
 LEAST_MEMBERS = 2
 TYPICAL_DIRECT_EFFECTS = 5
-SPARE_FACTORS = 2
+SPARE_FACTORS = 4
+MOST_SPARE_FACTORS = 10
 FACTOR_STEP = 4
 
 
@@ -100,19 +102,28 @@ class SparsePrior(RegressionPrior):
 
 
 def choose_n_factors(X: Float[np.ndarray, "n p"], prior: RegressionPrior) -> int:
-    """The default prior switches surplus factors off, so it gets more, in steps that programs can share."""
-    count = spectrum.choose_n_factors(X)
+    """The default prior switches surplus factors off, so it gets more, in steps that programs can share.
+
+    It can also describe a factor on a few columns of many, which the singular values do not show. Two groups
+    that must share a factor are selected together, and clear factors make it likely that weak ones remain.
+    """
+    count, most = spectrum.choose_n_factors(X), spectrum.most_automatic_factors(*X.shape)
     if prior.is_paper:
         return count
-    return min(
-        -(-(count + SPARE_FACTORS) // FACTOR_STEP) * FACTOR_STEP, spectrum.most_automatic_factors(*X.shape)
-    )
+    clear = max(count - spectrum.SPARE_FACTORS, clear_scores(X, most).shape[1])
+    wanted = clear + min(clear + SPARE_FACTORS, MOST_SPARE_FACTORS)
+    return min(-(-wanted // FACTOR_STEP) * FACTOR_STEP, most)
 
 
 def cluster_count_log_prior(n_factors: int) -> Float[np.ndarray, " k"]:
     """The log probability that the factors form 1, 2, …, k clusters. Most probably each is alone."""
     weights = np.arange(n_factors, 0, -1) ** -MERGER_DECAY
     return np.log(weights / weights.sum())
+
+
+def clear_strength(count: int) -> float:
+    """A squared t statistic that chance seldom gives to any of ``count`` loadings."""
+    return 2 * math.log(count + 20)
 
 
 def slab_moments(mean_square: Any, squared_spread: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
+from pfr_numpyro.priors.factor_analysis import clear_scores
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.priors.spectrum import centered, noise_floor, principal_scores, residual_scale
 from pfr_numpyro.sweeps.regression_coefficients import is_tall, untuned_steps
@@ -38,6 +39,12 @@ def prepare_data(
     )
 
 
+def with_gaps(data: RegressionData) -> Float[np.ndarray, "n p"]:
+    """X with NaN in its gaps again."""
+    X = np.asarray(data.X, float)
+    return X if data.X_gaps is None else np.where(data.X_gaps, np.nan, X)
+
+
 def starting_states(
     data: RegressionData,
     capacity: int,
@@ -45,16 +52,23 @@ def starting_states(
     binary: bool,
     count: int,
     rng: np.random.Generator,
+    small_groups: bool = False,
 ) -> list[RegressionState]:
-    """Start the factor model near the principal components, and y's regression at random scales."""
-    X = np.asarray(data.X, float)
-    if data.X_gaps is not None:
-        X = np.where(data.X_gaps, np.nan, X)
+    """Start the factor model near the principal components, and y's regression at random scales.
+
+    With ``small_groups``, the factors that stand above the noise come first, however few their columns.
+    """
+    X = with_gaps(data)
     (n, p), k = X.shape, int(data.n_factors)
     deviations = centered(X)
     x_mean = np.nansum(X - deviations, axis=0) / np.maximum((~np.isnan(X)).sum(axis=0), 1)
     basis = np.zeros((n, capacity))
-    vectors = principal_scores(deviations)[0][:, :k]
+    if small_groups:
+        leading = np.linalg.qr(centered(clear_scores(X, k)))[0]
+        vectors = np.hstack([leading, principal_scores(deviations - leading @ (leading.T @ deviations))[0]])
+    else:
+        vectors = principal_scores(deviations)[0]
+    vectors = vectors[:, :k]
     basis[:, : vectors.shape[1]] = vectors
     loadings = basis.T @ deviations / np.sqrt(n)
     least_noise = max(1.05 * float(data.noise_floor), 1e-6)

@@ -12,11 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from pfr_numpyro.memberships import cluster_log_prior, cluster_totals, draw_clusters
+from pfr_numpyro.priors.sparse import clear_strength
 from pfr_numpyro.updates.point_masses import draw_point_mass, two_sided_evidence
 from pfr_numpyro.updates.regression_block import cholesky
 from pfr_numpyro.updates.stream import Stream
 
 STRONGEST_BOND = 0.95
+PRIOR_PROPOSALS = 0.25
 
 
 class LoadingTerms(NamedTuple):
@@ -45,24 +48,39 @@ def loading_strengths(terms: LoadingTerms) -> Float[Array, "k p"]:
     return (covariance @ terms.cross) ** 2 * terms.noise_precision / jnp.diag(covariance)[:, None]
 
 
-def propose_clusters(
+def relabel_bonded(
     stream: Stream, clusters: Int[Array, " k"], strengths: Float[Array, "k p"]
 ) -> tuple[Int[Array, " k"], Float[Array, ""]]:
     """New labels, and the log of the reverse proposal's probability over this one's (Barbu and Zhu 2005).
 
-    Factors of a cluster that clearly share predictors are probably bonded, and one bonded set gets a
-    random label.
+    Factors of a cluster that clearly share predictors are probably bonded. One bonded set gets a random
+    label, most probably that of factors with which it shares predictors.
     """
     k = len(clusters)
-    clear = (strengths > 2 * jnp.log(strengths.size + 20)).astype(strengths.dtype)
+    clear = (strengths > clear_strength(strengths.size)).astype(strengths.dtype)
     log_unbonded = jnp.maximum(-(clear @ clear.T), jnp.log1p(-STRONGEST_BOND))
     bonds = jnp.triu((jnp.log(stream.uniform(k, k)) > log_unbonded) & (clusters[:, None] == clusters), 1)
-    first, label = jnp.minimum((k * stream.uniform(2)).astype(clusters.dtype), k - 1)
+    first = stream.uniform(k).argmax()
     moving = reach(bonds | bonds.T, jnp.arange(k) == first)
-    cut = jnp.where(moving[:, None] & ~moving, log_unbonded, 0).sum(0)
-    return jnp.where(moving, label, clusters), cut @ (
-        1.0 * (clusters == label) - (clusters == clusters[first])
+
+    cuts = cluster_totals(jnp.where(moving[:, None] & ~moving, log_unbonded, 0).sum(0), clusters)
+    log_weights = jnp.log1p(-k * jnp.expm1(cuts))
+    label = jnp.argmax(log_weights - jnp.log(-jnp.log(stream.uniform(k)))).astype(clusters.dtype)
+    reverse = cuts - log_weights
+    return jnp.where(moving, label, clusters), reverse[label] - reverse[clusters[first]]
+
+
+def propose_clusters(
+    stream: Stream, clusters: Int[Array, " k"], strengths: Float[Array, "k p"]
+) -> tuple[Int[Array, " k"], Float[Array, ""]]:
+    """``relabel_bonded``, or a draw from the prior, which can undo many idle mergers at once."""
+    relabelled, log_ratio = relabel_bonded(stream, clusters, strengths)
+    drawn = draw_clusters(stream.uniform(4, len(clusters))).astype(clusters.dtype)
+    afresh, prior_ratio = (
+        stream.uniform() < PRIOR_PROPOSALS,
+        cluster_log_prior(clusters) - cluster_log_prior(drawn),
     )
+    return jnp.where(afresh, drawn, relabelled), jnp.where(afresh, prior_ratio, log_ratio)
 
 
 def move_clusters(

@@ -10,9 +10,9 @@ from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.inference.covariance_start import scatter_sites, starting_sites
 from pfr_numpyro.inference.kernel.tracing import Values
-from pfr_numpyro.inference.spectral import spectral_fit
 from pfr_numpyro.models.blocks import Block
 from pfr_numpyro.models.tables import is_traced
+from pfr_numpyro.priors.factor_analysis import spectral_fit
 from pfr_numpyro.priors.spectrum import centered, most_factors
 from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
 from pfr_numpyro.sweeps.covariance_state import sites_from_state, split_columns, state_from_sites

@@ -37,7 +37,9 @@ class SparseAdapter(ResponseAdapter):
         if (grouping := state.grouping) is not None:
             values["loading"] = sites["loadings"] / sites["psi"][:, None]
             sites |= {"factor_weight": np.exp(grouping.log_weights), "overlap_scale": grouping.overlap_scale}
-            sites |= {"factor_cluster": grouping.clusters, "loading_spread": grouping.spread}
+            # Only a single cluster suits whatever memberships the user holds.
+            clusters = grouping.clusters * ("loading_included" not in self.held)
+            sites |= {"factor_cluster": clusters, "loading_spread": grouping.spread}
         for name, value in values.items():
             sites[f"{name}_included"] = value != 0
             sites[f"{name}_slab"] = np.where(value != 0, value, 0.1 * rng.standard_normal(value.shape))

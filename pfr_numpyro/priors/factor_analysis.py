@@ -1,12 +1,12 @@
-"""A quick factor analysis by eigenvectors, from which chains and the optimiser start."""
+"""A quick factor analysis, which counts factors, and from which chains and the optimiser start."""
 
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from pfr_numpyro.inference.screening import find_groups
-from pfr_numpyro.priors.spectrum import principal_scores
+from pfr_numpyro.priors.screening import find_groups
+from pfr_numpyro.priors.spectrum import centered, principal_scores
 
 MAX_ROUNDS = 8
 # A row's noise is judged as if it had this many more values, of average noise.
@@ -50,6 +50,18 @@ def spectral_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
     )
 
 
+def clear_scores(X: Float[np.ndarray, "n p"], most: int) -> Float[np.ndarray, "n r"]:
+    """The scores of at most ``most`` factors that stand above the noise, in a table with any columns."""
+    deviations, gaps = centered(X), np.isnan(X)
+    usable = ((~gaps).sum(axis=0) > 2) & (np.ptp(deviations, axis=0) > 1e-12)
+    most = min(most, len(X) - 2, usable.sum() - 1)
+    if most < 1:
+        return np.zeros((len(X), 0))
+    table = np.where(gaps, np.nan, deviations)[:, usable] / deviations[:, usable].std(axis=0)
+    fit = spectral_fit(table, most)
+    return fit.scores[:, : fit.rank]
+
+
 def _with_groups(X: Float[np.ndarray, "n p"], fit: Spectral, max_rank: int) -> Spectral:
     """Add a factor for each group of columns whose residuals are clearly correlated."""
     (n, p), rank, row_scale = X.shape, fit.rank, np.sqrt(fit.row_variance)[:, None]
@@ -58,7 +70,8 @@ def _with_groups(X: Float[np.ndarray, "n p"], fit: Spectral, max_rank: int) -> S
     residuals /= row_scale
     basis = np.linalg.qr(known / row_scale)[0]
     residuals -= basis @ (basis.T @ residuals)
-    scores, correlations = find_groups(X, residuals, known, min(max_rank, p - 1) - rank)
+    leverage = (np.linalg.qr((fit.loadings[:rank] / np.sqrt(fit.noise_variance)).T)[0] ** 2).sum(axis=1)
+    scores, correlations = find_groups(X, residuals, known, leverage, min(max_rank, p - 1) - rank)
     variance = np.einsum("np,np->p", residuals, residuals) / (n - 1)
     left = variance * np.maximum(1 - (correlations**2).sum(axis=0), MIN_NOISE_SHARE)
     return fit._replace(

@@ -24,20 +24,25 @@ def find_groups(
     X: Float[np.ndarray, "n p"],
     residuals: Float[np.ndarray, "n p"],
     known_scores: Float[np.ndarray, "n r"],
+    leverage: Float[np.ndarray, " p"],
     room: int,
 ) -> Groups:
-    """Grow at most ``room`` groups, each around the most correlated pair of residuals that is left."""
+    """Grow at most ``room`` groups, each around the most correlated pair of residuals that is left.
+
+    ``leverage`` is each column's share in the known scores. Removing those correlates the residuals of the
+    columns that made them, so such pairs must clear a higher bar.
+    """
     n, p = X.shape
     scores: list[np.ndarray] = []
     correlations: list[np.ndarray] = []
     if room > 0:
-        unit, free, rng = _unit(residuals), np.ones(p, bool), np.random.default_rng(0)
+        unit, free, rng = unit_columns(residuals), np.ones(p, bool), np.random.default_rng(0)
         freedom = (~np.isnan(X)).sum(axis=0) - 1 - known_scores.shape[1]
         pair_bar = _least_square(freedom, FALSE_PAIR_RATE / (p * (p - 1) / 2))
         member_bar = _least_square(freedom, FALSE_PAIR_RATE / p)
         strength, partner = best_earlier_partners(unit.astype(np.float32))
-        bar = np.maximum(pair_bar, pair_bar[partner])
-        seeds = np.flatnonzero(strength > bar)
+        bar, odds = np.maximum(pair_bar, pair_bar[partner]), leverage / np.maximum(1 - leverage, 1e-8)
+        seeds = np.flatnonzero(np.sqrt(strength) > np.sqrt(bar) + np.sqrt(odds * odds[partner]))
         for seed in seeds[np.argsort(-strength[seeds], kind="stable")]:
             pair = np.array([seed, partner[seed]])
             if free[pair].all() and _rank_square(X[:, pair], known_scores, rng) > RANK_SHARE * bar[seed]:
@@ -86,7 +91,7 @@ def _grow(
 def _rank_square(
     pair: Float[np.ndarray, "n 2"], known_scores: Float[np.ndarray, "n r"], rng: np.random.Generator
 ) -> float:
-    """The squared partial correlation of normal scores, with ties broken at random.
+    """The squared partial correlation of normal scores.
 
     A shared outlier, or a few coincidences in 0/1 columns, can give a large correlation but not this one.
     """
@@ -94,13 +99,18 @@ def _rank_square(
     pair, design = pair[seen], np.column_stack([np.ones(seen.sum()), known_scores[seen]])
     if len(pair) < design.shape[1] + 3:
         return 0.0
-    ranks = np.lexsort((rng.random(pair.shape), pair), axis=0).argsort(axis=0)
-    normal = special.ndtri((ranks + 0.5) / len(pair))
-    left, right = _unit(normal - design @ np.linalg.lstsq(design, normal)[0]).T
+    normal = normal_scores(pair, rng)
+    left, right = unit_columns(normal - design @ np.linalg.lstsq(design, normal)[0]).T
     return float(left @ right) ** 2
 
 
-def _unit(columns: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n p"]:
+def normal_scores(columns: Float[np.ndarray, "n p"], rng: np.random.Generator) -> Float[np.ndarray, "n p"]:
+    """The normal quantile of each value's rank in its column, with ties broken at random."""
+    ranks = np.lexsort((rng.random(columns.shape), columns), axis=0).argsort(axis=0)
+    return special.ndtri((ranks + 0.5) / len(columns))
+
+
+def unit_columns(columns: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n p"]:
     return columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-8)
 
 
