@@ -67,3 +67,13 @@ def test_strong_correlations_in_small_groups_are_recovered(method):
     assert model.prior_.normal_probability < 1
     standard_error = (1 - correlation[rows, cols] ** 2) / np.sqrt(len(truth.X))
     assert np.mean(np.abs(found - correlation[rows, cols]) < 4 * standard_error) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
+def test_more_groups_than_rows_are_all_recovered():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((50, 800))
+    X[:, :180] += 3 * np.repeat(rng.standard_normal((50, 60)), 3, axis=1)
+    model = FactorCovariance(num_chains=1, thinning=1, random_state=0).fit(X)
+    found = model.posterior_.entries(np.arange(0, 180, 3), np.arange(1, 180, 3), correlation=True).mean
+    assert np.mean(np.abs(found - 0.9) < 4 * (1 - 0.9**2) / np.sqrt(50)) > 0.9

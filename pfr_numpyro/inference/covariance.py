@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from pfr_numpyro.inference.covariance_start import (
-    largest_truncation,
+    fit_with_room,
     noise_rate_floor,
     scatter_sites,
     starting_sites,
@@ -82,7 +82,6 @@ class CovarianceRunner:
         self.job, (self.n, self.p) = job, X.shape
         self.states: list[CovarianceState] = []
         self.n_shards = min(job.n_shards, self.p)
-        self.limit = largest_truncation(self.n, self.p) if job.n_factors is None else job.n_factors
         self.mesh = mesh = shard_mesh(self.n_shards)
         self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState._make((SHARED, SPLIT)))
         require_same_input(X, repr(dataclasses.replace(job, progress_bar=None)), mesh)
@@ -90,10 +89,14 @@ class CovarianceRunner:
         shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
         self.partition = Partition.from_labels(shard, 1 if mesh is None else mesh.size)
         self._require_room(job.n_factors or 0)
+        if job.n_factors is None:
+            self.spectral, limit = fit_with_room(X, job.prior)
+            self.limit = int(self.agreed(limit))
+        else:
+            self.spectral, self.limit = spectral_fit(X, job.n_factors), job.n_factors
         capacity = gap_capacity(np.isnan(X), self.partition)
         adapt = job.n_factors is None and job.prior.redundancy_threshold is not None and self.limit > 0
         self.sampler = CovarianceSampler(job.prior, rho_mode(job.rho), capacity, adapt, mesh)
-        self.spectral = spectral_fit(X, self.limit)
         self.prior = dataclasses.replace(job.prior, min_noise_rate=noise_rate_floor(job.prior, self.spectral))
         self.data = split_columns(X.astype(job.dtype, copy=False), self.partition, capacity > 0)
 

@@ -4,14 +4,34 @@ import math
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from pfr_numpyro.priors.covariance import CovariancePrior
-from pfr_numpyro.priors.factor_analysis import Spectral, varimax
+from pfr_numpyro.priors.factor_analysis import Spectral, spectral_fit, varimax
+from pfr_numpyro.priors.spectrum import SPARE_FACTORS
+
+# A sweep takes O(pk²) time.
+MOST_GROUPS = 256
 
 
 def largest_truncation(n: int, p: int) -> int:
     """Beyond half the rows, factors would leave too little of the data to measure the noise by."""
     return min((n - 1) // 2, p - 1)
+
+
+def fit_with_room(X: Float[np.ndarray, "n p"], prior: CovariancePrior) -> tuple[Spectral, int]:
+    """The start for an automatic truncation, and the most that this may come to.
+
+    A small group's factor takes no rows from the other columns, so heavy-tailed loadings can have more of
+    those than ``largest_truncation``. The published rule would keep every surplus one.
+    """
+    limit, most = largest_truncation(*X.shape), min(MOST_GROUPS, X.shape[1] // 2)
+    spectral = spectral_fit(X, limit)
+    suits_groups = prior.normal_probability < 1 and prior.redundancy_threshold is None
+    if suits_groups and spectral.mostly_groups and spectral.rank == limit < most:
+        spectral = spectral_fit(X, most)
+        limit = min(spectral.rank + SPARE_FACTORS, most)
+    return spectral, limit
 
 
 def noise_rate_floor(prior: CovariancePrior, spectral: Spectral) -> float:
