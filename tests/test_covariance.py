@@ -130,6 +130,9 @@ def test_integer_labels_never_give_another_column(frame):
     assert_array_equal(numbered.covariance_draws([4], [P]), spectrum.covariance_draws([3], [-1]))
     with pytest.raises(ValueError, match="4 is the label of one column and the position of another"):
         numbered.regression_draws(4)
+    assert_array_equal(spectrum.covariance_draws([3], [907.0]), draws)
+    with pytest.raises(ValueError, match="3 is the label of one column"):
+        numbered.covariance_draws([3], [8.0])
 
 
 def test_regression_predicts_nearly_as_well_as_the_truth(model):

@@ -16,7 +16,7 @@ from numpyro.distributions import constraints
 from numpyro.infer import init_to_value
 from numpyro.infer.reparam import LocScaleReparam
 
-from pfr_numpyro import GibbsWithinHMC, models
+from pfr_numpyro import GibbsWithinHMC, datasets, models
 from pfr_numpyro.inference.kernel.plan import make_plan
 from pfr_numpyro.inference.kernel.tracing import Program
 from pfr_numpyro.sweeps.protocol import Clock
@@ -223,15 +223,30 @@ def test_awkward_tables_start_inside_the_support(model, name):
     inputs = (
         program.run(jax.tree.map(lambda like: np.ones(like.shape, like.dtype), plan.latent)).blocks[0].inputs
     )
-    sites = plan.sweeps[0].adapter.start(jax.tree.map(np.asarray, inputs), np.random.default_rng(0))
+    sites = plan.sweeps[0].adapter.start(jax.tree.map(np.asarray, inputs), np.random.default_rng(0), ())
     trace = program.run({name: jnp.asarray(sites[name], like.dtype) for name, like in plan.latent.items()})
     assert [name for name in trace.samples if not np.isfinite(trace.log_probability(name))] == []
 
 
-def test_memberships_that_the_user_holds_may_overlap():
-    model = partial(models.sparse_partial_factor, X, y, 2)
-    held = handlers.condition(model, {"loading_included": np.ones((4, 2), int)})
-    assert np.ptp(start(held).z["factor_cluster"]) == 0
+GROUPS = datasets.make_grouped_regression(n_samples=60, n_groups=2, loading=2, random_state=0)[:2]
+HELD = {
+    "loading_included": np.ones((20, 4), int),
+    "theta_included": np.ones(4, int),
+    "factor_cluster": np.arange(4),
+}
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_a_sparse_start_suits_the_structure_that_a_user_holds(name):
+    model = partial(models.sparse_partial_factor, *GROUPS, 4)
+    assert set(HELD) - set(start(handlers.condition(model, {name: HELD[name]})).z) == {name}
+
+
+def test_a_term_on_the_coefficients_leaves_independent_groups_apart_at_the_start():
+    def model():
+        numpyro.factor("term", -(models.sparse_partial_factor(*GROUPS, 2).beta.sum() ** 2))
+
+    assert len(set(start(model).z["factor_cluster"].tolist())) == 2
 
 
 def test_a_categorical_site_matches_a_closed_form():

@@ -189,7 +189,9 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         """Draws of Σ[rows[i], cols[i]], by label or by position. Integers that could be both are refused."""
         check_is_fitted(self)
         rows, cols = _as_names(rows), _as_names(cols)
-        positions = find_in_matrix(rows.append(cols), self._labels)
+        # An integer on one side can settle whether those on the other are labels.
+        parts = [rows.append(cols)] if rows.inferred_type == cols.inferred_type == "integer" else [rows, cols]
+        positions = np.concatenate([find_in_matrix(names, self._labels) for names in parts])
         return self.posterior_.entry_draws(positions[: len(rows)], positions[len(rows) :])
 
     def regression_draws(self, response: Any) -> RegressionDraws:

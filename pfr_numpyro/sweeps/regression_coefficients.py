@@ -132,6 +132,17 @@ def update_collapsed(
     return state._replace(alpha=alpha), target, factors.root, block.marginal_covariance(system.grams, scales)
 
 
+def undo_if_singular(state: RegressionState, before: RegressionState) -> RegressionState:
+    """A rare excursion of a scale makes y's covariance singular in float32.
+
+    The coefficients' block is left out for such scales, and later steps soon bring them back.
+    """
+    if state.direct.dtype != jnp.float32:
+        return state
+    usable = jnp.isfinite(state.direct).all()
+    return jax.tree.map(lambda new, old: old if new is old else jnp.where(usable, new, old), state, before)
+
+
 def update_coefficients(
     stream: Stream,
     state: RegressionState,
@@ -182,14 +193,8 @@ def update_coefficients(
     state = state._replace(
         direct=direct, theta=theta, ridge=ridge[0] if ridge else None, direct_local_scale=local
     )
-    if target.dtype == jnp.float32:
-        # A rare excursion of a local scale makes the covariance singular in float32. Leaving the block
-        # out for such scales is exact, and the slice step below soon brings them back.
-        usable = jnp.isfinite(direct).all()
-        state = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(usable, new, old), state, before
-        )
-        omega, spread = state.scales["direct_scale"], theta_spread(state)
+    state = undo_if_singular(state, before)
+    omega, spread = state.scales["direct_scale"], theta_spread(state)
 
     local = slice_local_scales(
         stream,

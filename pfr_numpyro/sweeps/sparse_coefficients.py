@@ -8,7 +8,12 @@ from jaxtyping import Bool, Float
 from pfr_numpyro.memberships import effect_set_log_prior, occupied
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.regression_coefficients import gram, regression_columns, update_collapsed
+from pfr_numpyro.sweeps.regression_coefficients import (
+    gram,
+    regression_columns,
+    undo_if_singular,
+    update_collapsed,
+)
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
 from pfr_numpyro.sweeps.sparse_state import SparseState
 from pfr_numpyro.updates.inclusion import Regression, included_gram, move_columns
@@ -85,6 +90,7 @@ def update_sparse_coefficients(
         )
         highs = jnp.concatenate([jnp.full(size, prior.local_scale(size, binary).high) for size in (k, p)])
         local = update_slab_local_scales(stream, local, values / spread, highs)
-    return state._replace(
+    state = state._replace(
         theta=values[:k], direct=values[k:], theta_local_scale=local[:k], direct_local_scale=local[k:]
     )
+    return undo_if_singular(state, sparse_state.regression)

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pfr_numpyro.memberships import (
-    count_memberships,
-)
+from pfr_numpyro.memberships import count_memberships
 from pfr_numpyro.priors import sparse
 from pfr_numpyro.priors.sparse import SparsePrior, slab_moments
 from pfr_numpyro.sweeps.regression_factors import score_statistics, update_means_and_noise

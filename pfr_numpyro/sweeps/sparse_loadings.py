@@ -91,7 +91,7 @@ def scan_loadings(
         partners = in_use & (clusters == clusters[h]) & (jnp.arange(k) != h)
         partner = (partners * lots[h]).argmax()
 
-        def log_density(multiple: Float[Array, ""]) -> Float[Array, ""]:
+        def log_terms(multiple: Float[Array, ""]) -> Float[Array, " p+1"]:
             """θ_h takes up the change in y's mean, unless it is zero."""
             share, effect = multiple * loadings[partner], multiple * theta[partner]
             rest = linear - precision * share
@@ -104,10 +104,11 @@ def scan_loadings(
                 -(((theta[h] - effect) / state.scales["theta_scale"]) ** 2),
                 misfit / state.scales["sigma"] ** 2,
             )
-            return of_X.sum() + (of_y - multiple * (2 * gram[partner] + multiple * gram[h])) / 2
+            return jnp.append(of_X, (of_y - multiple * (2 * gram[partner] + multiple * gram[h])) / 2)
 
         def try_shear() -> Float[Array, ""]:
-            gain = log_density(steps[h]) - log_density(jnp.zeros(()))
+            # In float32 the sums are too large to be subtracted.
+            gain = (log_terms(steps[h]) - log_terms(jnp.zeros(()))).sum()
             return jnp.where(jnp.log(shear_height[h]) < gain, steps[h], 0)
 
         multiple = lax.cond(partners.any(), try_shear, lambda: jnp.zeros(()))

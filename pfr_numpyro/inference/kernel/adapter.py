@@ -26,8 +26,10 @@ class Adapter(Protocol):
 
     def __init__(self, block: Block, held: Collection[str], unused: Collection[str]) -> None: ...
 
-    def start(self, inputs: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
-        """A dispersed starting point, computed on the host."""
+    def start(
+        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        """A dispersed starting point, computed on the host, that suits any values of the ``fixed`` roles."""
 
     def untuned(self) -> Any:
         """Whatever the sweep tunes in warm-up."""

@@ -39,7 +39,9 @@ class CovarianceAdapter:
         others = {"X"} if self.rho == "learn" else {"X", "rho"}
         self.swept = frozenset(set(block.sites) - others if others.issuperset(held) else ())
 
-    def start(self, inputs: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def start(
+        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, np.ndarray]:
         deviations, gaps = centered(inputs["X"]), np.isnan(inputs["X"])
         means = np.nansum(inputs["X"] - deviations, axis=0) / np.maximum((~gaps).sum(axis=0), 1)
         # The spectral fit needs at least three rows, and some spread in every column.

@@ -42,7 +42,9 @@ class RegressionAdapter(ResponseAdapter):
         sampled = set().union(*(SAMPLED[part] for part in (SAMPLED if self.parts is None else self.parts)))
         self.swept = frozenset(sampled & set(block.sites) - self.frozen)
 
-    def start(self, inputs: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def start(
+        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, np.ndarray]:
         data = self.start_data(inputs)
         (state,) = starting_states(data, self.k, self.prior, self.binary, 1, rng)
         sites = sites_from_state(state, self.prior, np.nonzero(np.isnan(inputs["X"])))

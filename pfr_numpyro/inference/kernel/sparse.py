@@ -4,12 +4,14 @@ from collections.abc import Collection
 
 import numpy as np
 from jax import Array
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
+from scipy.optimize import linear_sum_assignment
 
 from pfr_numpyro.inference.kernel.response import ResponseAdapter
 from pfr_numpyro.inference.kernel.tracing import Values
 from pfr_numpyro.inference.sparse_start import sparse_starting_states
 from pfr_numpyro.models.blocks import Block
+from pfr_numpyro.priors.sparse import LEAST_MEMBERS
 from pfr_numpyro.sweeps import regression_sites
 from pfr_numpyro.sweeps.protocol import Clock
 from pfr_numpyro.sweeps.regression_state import RegressionData, RegressionState
@@ -26,7 +28,9 @@ class SparseAdapter(ResponseAdapter):
         super().__init__(block, held, unused)
         self.swept = frozenset(() if self.held else set(block.sites) - {"X", "y"})
 
-    def start(self, inputs: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def start(
+        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, np.ndarray]:
         (state,) = sparse_starting_states(self.start_data(inputs), self.prior, self.binary, 1, rng)
         sites = regression_sites.sites_from_state(
             state.regression, self.prior, np.nonzero(np.isnan(inputs["X"]))
@@ -37,9 +41,9 @@ class SparseAdapter(ResponseAdapter):
         if (grouping := state.grouping) is not None:
             values["loading"] = sites["loadings"] / sites["psi"][:, None]
             sites |= {"factor_weight": np.exp(grouping.log_weights), "overlap_scale": grouping.overlap_scale}
-            # Only a single cluster suits whatever memberships the user holds.
-            clusters = grouping.clusters * ("loading_included" not in self.held)
-            sites |= {"factor_cluster": clusters, "loading_spread": grouping.spread}
+            sites |= {"factor_cluster": grouping.clusters, "loading_spread": grouping.spread}
+            if {"factor_cluster", "loading_included", "theta_included"}.intersection(fixed):
+                values["loading"], sites["factor_cluster"] = _spread_out(values["loading"]), np.zeros(self.k)
         for name, value in values.items():
             sites[f"{name}_included"] = value != 0
             sites[f"{name}_slab"] = np.where(value != 0, value, 0.1 * rng.standard_normal(value.shape))
@@ -73,3 +77,12 @@ class SparseAdapter(ResponseAdapter):
         if self.binary:
             state = state._replace(regression=state.regression._replace(latent_y=sites["y"]))
         return state, data
+
+
+def _spread_out(loadings: Float[np.ndarray, "p k"]) -> Float[np.ndarray, "p k"]:
+    """One loading a predictor, which suits any clusters, and members enough for any factor to bear on y."""
+    k, sizes = loadings.shape[1], np.abs(loadings)
+    home = np.where(sizes.any(1), sizes.argmax(1), -1)
+    rows, places = linear_sum_assignment(sizes.repeat(LEAST_MEMBERS, axis=1), maximize=True)
+    home[rows] = places // LEAST_MEMBERS
+    return (home[:, None] == np.arange(k)) * np.where(loadings == 0, 0.1, loadings)

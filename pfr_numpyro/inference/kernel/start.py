@@ -92,7 +92,9 @@ def _start_on_host(seed: Array, block: Block, sweep: Sweep, plan: Plan) -> Value
 
     def start(seed: Array, inputs: Values) -> dict[str, np.ndarray]:
         arrays = {name: np.asarray(value, float) for name, value in inputs.items()}
-        sites = sweep.adapter.start(arrays, np.random.default_rng(np.asarray(seed)))
+        sites = sweep.adapter.start(
+            arrays, np.random.default_rng(np.asarray(seed)), set(sweep.names) - set(likes)
+        )
         return {role: np.asarray(sites[role], np.float32).reshape(like.shape) for role, like in likes.items()}
 
     values = jax.pure_callback(
