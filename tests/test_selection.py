@@ -124,6 +124,11 @@ def test_small_groups_among_many_lone_predictors_get_their_factors():
     )
 
 
+def test_spare_factors_beside_strong_groups_are_empty_after_a_short_warm_up():
+    truth = datasets.make_grouped_regression(loading=2, random_state=0)
+    assert short_fit(truth.X, truth.y, n_factors=16, **RUN).n_factors_ == 6
+
+
 def test_spare_factors_do_not_join_weak_groups():
     truths = [datasets.make_grouped_regression(loading=0.5, random_state=seed) for seed in range(6)]
     null = [short_fit(t.X, t.y, n_factors=16, **RUN).inclusion_probability_[~t.relevant] for t in truths]

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components
 
 from pfr_numpyro.priors import sparse
-from pfr_numpyro.priors.factor_analysis import varimax
+from pfr_numpyro.priors.factor_analysis import clear_scores, varimax
 from pfr_numpyro.priors.screening import normal_scores, unit_columns
 from pfr_numpyro.priors.sparse import SparsePrior
 from pfr_numpyro.priors.spectrum import centered
@@ -31,16 +31,17 @@ def sparse_starting_states(
     data: RegressionData, prior: SparsePrior, binary: bool, count: int, rng: np.random.Generator
 ) -> list[SparseState]:
     """Turn the dense starts towards the zeros that the prior favours. No effect on y is included yet."""
-    k = int(data.n_factors)
+    k, X = int(data.n_factors), with_gaps(data)
+    clear = clear_scores(X, k) if k and not prior.is_paper else None
     starts = [
         _with(dense, direct_local_scale=np.ones_like(dense.psi), theta_local_scale=np.ones(k))
-        for dense in starting_states(data, k, prior, binary, count, rng, small_groups=not prior.is_paper)
+        for dense in starting_states(data, k, prior, binary, count, rng, clear)
     ]
-    if prior.is_paper or not k:
+    if clear is None:
         return [SparseState(_triangular_start(dense) if k else dense) for dense in starts]
-    deviations = centered(with_gaps(data))
+    deviations = centered(X)
     columns = Columns(deviations, unit_columns(deviations), unit_columns(normal_scores(deviations, rng)))
-    return [_grouped_start(dense, columns, rng) for dense in starts]
+    return [_grouped_start(dense, columns, clear.shape[1], rng) for dense in starts]
 
 
 def _with(state: RegressionState, **fields: Any) -> RegressionState:
@@ -62,7 +63,7 @@ def _simplest_scores(
 
 
 def _find_clusters(
-    correlations: Float[np.ndarray, "k p"], ranked: Float[np.ndarray, "n p"]
+    correlations: Float[np.ndarray, "k p"], ranked: Float[np.ndarray, "n p"], n_clear: int
 ) -> tuple[Int[np.ndarray, " k"], Int[np.ndarray, " p"]]:
     """The clusters of the factors and of the predictors, from their correlations with each other.
 
@@ -79,14 +80,18 @@ def _find_clusters(
     related = (unit_columns(ranked @ (leads * correlations).T).T @ ranked) ** 2 > least_related
     loose = (leads * correlations**2 / np.maximum(1 - correlations**2, 1e-9)).sum(1) < LOOSE_PRECISION
     clusters = connected_components(1.0 * related @ leads.T >= 2 - np.outer(loose, loose))[1]
-    # A factor that leads no predictor goes with those that it describes best.
+    # A factor that leads no predictor goes with those that it describes best. One that is only noise stays
+    # alone, since within a cluster it would take thousands of sweeps to empty.
     shares = correlations**2 @ (leads.any(0)[:, None] & (clusters[leader, None] == np.arange(k)))
-    followers = ~leads.any(1) & (shares.max(1) > (correlations**2).sum(1) / 4)
+    totals = (correlations**2).sum(1)
+    followers = ~leads.any(1) & (shares.max(1) > totals / 4) & ((-totals).argsort().argsort() < n_clear)
     clusters = np.where(followers, shares.argmax(1), clusters)
     return clusters, clusters[leader]
 
 
-def _grouped_start(dense: RegressionState, columns: Columns, rng: np.random.Generator) -> SparseState:
+def _grouped_start(
+    dense: RegressionState, columns: Columns, n_clear: int, rng: np.random.Generator
+) -> SparseState:
     """All factors start, each from the predictors of its own cluster, with their clear loadings.
 
     Surplus factors die far sooner than missing ones are born. Among collinear predictors, factors that
@@ -94,7 +99,7 @@ def _grouped_start(dense: RegressionState, columns: Columns, rng: np.random.Gene
     """
     (k, p), n = dense.loadings.shape, len(columns.unit)
     scores = _simplest_scores(np.asarray(dense.scores), columns.unit, rng)
-    clusters, homes = _find_clusters(scores @ columns.unit, columns.ranked)
+    clusters, homes = _find_clusters(scores @ columns.unit, columns.ranked, n_clear)
     for cluster in np.unique(homes):
         own, unit = clusters == cluster, columns.unit[:, homes == cluster]
         scores[own] = _simplest_scores(scores[own] @ unit @ unit.T, unit, rng)

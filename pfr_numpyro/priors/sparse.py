@@ -28,7 +28,8 @@ TOTAL_CONCENTRATION = 2.0
 LEAST_MEMBERS = 2
 TYPICAL_DIRECT_EFFECTS = 5
 SPARE_FACTORS = 4
-MOST_SPARE_FACTORS = 10
+MOST_WEAK_FACTORS = 6
+WIDE = 20
 FACTOR_STEP = 4
 
 
@@ -106,12 +107,13 @@ def choose_n_factors(X: Float[np.ndarray, "n p"], prior: RegressionPrior) -> int
 
     It can also describe a factor on a few columns of many, which the singular values do not show. Two groups
     that must share a factor are selected together, and clear factors make it likely that weak ones remain.
+    Those can be found only in a table that is not much wider than it is long.
     """
     count, most = spectrum.choose_n_factors(X), spectrum.most_automatic_factors(*X.shape)
     if prior.is_paper:
         return count
     clear = max(count - spectrum.SPARE_FACTORS, clear_scores(X, most).shape[1])
-    wanted = clear + min(clear + SPARE_FACTORS, MOST_SPARE_FACTORS)
+    wanted = clear + SPARE_FACTORS + min(clear, MOST_WEAK_FACTORS) * (X.shape[1] <= WIDE * len(X))
     return min(-(-wanted // FACTOR_STEP) * FACTOR_STEP, most)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Float
 
-from pfr_numpyro.priors.factor_analysis import clear_scores
 from pfr_numpyro.priors.regression import RegressionPrior
 from pfr_numpyro.priors.spectrum import centered, noise_floor, principal_scores, residual_scale
 from pfr_numpyro.sweeps.regression_coefficients import is_tall, untuned_steps
@@ -52,19 +51,19 @@ def starting_states(
     binary: bool,
     count: int,
     rng: np.random.Generator,
-    small_groups: bool = False,
+    known_scores: Float[np.ndarray, "n r"] | None = None,
 ) -> list[RegressionState]:
     """Start the factor model near the principal components, and y's regression at random scales.
 
-    With ``small_groups``, the factors that stand above the noise come first, however few their columns.
+    Any ``known_scores`` come first.
     """
     X = with_gaps(data)
     (n, p), k = X.shape, int(data.n_factors)
     deviations = centered(X)
     x_mean = np.nansum(X - deviations, axis=0) / np.maximum((~np.isnan(X)).sum(axis=0), 1)
     basis = np.zeros((n, capacity))
-    if small_groups:
-        leading = np.linalg.qr(centered(clear_scores(X, k)))[0]
+    if known_scores is not None:
+        leading = np.linalg.qr(centered(known_scores))[0]
         vectors = np.hstack([leading, principal_scores(deviations - leading @ (leading.T @ deviations))[0]])
     else:
         vectors = principal_scores(deviations)[0]

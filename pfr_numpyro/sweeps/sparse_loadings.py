@@ -28,6 +28,8 @@ from pfr_numpyro.updates.stream import Stream
 
 # In units of 1/√n, which is as far as the scores' prior lets a shear go.
 SHEAR_STEPS = (0.1, 3.0)
+# Among many loadings the data settle the clusters, so only a share of the sweeps pays to move them.
+CHEAP_LOADINGS, LEAST_CLUSTER_MOVES = 20_000, 0.2
 
 
 class Scan(NamedTuple):
@@ -54,7 +56,11 @@ def regroup(
         return cluster_log_prior(clusters) - len(state.psi) * log_total + effects
 
     odds = log_weights[:-1] + grouping.log_overlap
-    clusters, loadings = move_clusters(stream, grouping.clusters, state.loadings, terms, odds, log_prior)
+    clusters, loadings = lax.cond(
+        stream.uniform() < max(CHEAP_LOADINGS / state.loadings.size, LEAST_CLUSTER_MOVES),
+        lambda: move_clusters(stream, grouping.clusters, state.loadings, terms, odds, log_prior),
+        lambda: (grouping.clusters, state.loadings),
+    )
 
     lone_terms = terms.precision, terms.cross * terms.noise_precision, terms.variance, terms.place
     moved = reassign_single_loadings(stream, loadings, log_weights, lone_terms)
