@@ -17,6 +17,8 @@ from pfr_numpyro.sweeps.sparse_state import Grouping, SparseState
 
 # The precision with which its predictors measure a factor, below which it counts as loosely measured.
 LOOSE_PRECISION = 30
+# Among more factors than this, single chance links would join nearly all of them.
+FEW_FACTORS = 20
 
 
 class Columns(NamedTuple):
@@ -69,7 +71,7 @@ def _find_clusters(
 
     A principal component takes in its chance correlations with unrelated predictors. So the sum of the
     predictors that a factor leads stands in for it, and joins it to the leader of any two related ones.
-    One is enough between loosely measured factors, which chains part more easily than they join.
+    One is enough between a few loosely measured factors, which chains part more easily than they join.
     """
     (k, p), n = correlations.shape, len(ranked)
     least_to_lead, least_related = (
@@ -79,7 +81,9 @@ def _find_clusters(
     leads = (np.arange(k)[:, None] == leader) & (correlations**2 > least_to_lead)
     related = (unit_columns(ranked @ (leads * correlations).T).T @ ranked) ** 2 > least_related
     loose = (leads * correlations**2 / np.maximum(1 - correlations**2, 1e-9)).sum(1) < LOOSE_PRECISION
-    clusters = connected_components(1.0 * related @ leads.T >= 2 - np.outer(loose, loose))[1]
+    clusters = connected_components(
+        1.0 * related @ leads.T >= 2 - np.outer(loose, loose) * (k <= FEW_FACTORS)
+    )[1]
     # A factor that leads no predictor goes with those that it describes best. One that is only noise stays
     # alone, since within a cluster it would take thousands of sweeps to empty.
     shares = correlations**2 @ (leads.any(0)[:, None] & (clusters[leader, None] == np.arange(k)))
