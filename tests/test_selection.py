@@ -126,7 +126,8 @@ def test_small_groups_among_many_lone_predictors_get_their_factors():
 
 def test_spare_factors_beside_strong_groups_are_empty_after_a_short_warm_up():
     truth = datasets.make_grouped_regression(loading=2, random_state=0)
-    assert short_fit(truth.X, truth.y, n_factors=16, **RUN).n_factors_ == 6
+    fit = short_fit(truth.X, truth.y, **RUN)
+    assert (fit.n_factors_, fit.idata_["factor_draws"]["loadings"].shape[-1]) == (6, 16)
 
 
 def test_spare_factors_do_not_join_weak_groups():
@@ -138,7 +139,7 @@ def test_spare_factors_do_not_join_weak_groups():
 @pytest.mark.parametrize("load", [load_diabetes, load_breast_cancer])
 def test_shuffled_copies_of_real_predictors_are_not_selected(load):
     X, y = (part[:300] for part in load(return_X_y=True))
-    fit = short_fit(np.hstack([X, np.random.default_rng(0).permutation(X)]), y, **RUN | {"num_chains": 4})
+    fit = short_fit(np.hstack([X, np.random.default_rng(0).permutation(X)]), y, thinning=1, **RUN)
     real, shuffled = fit.inclusion_probability_.reshape(2, -1)
     assert shuffled.max() < 0.5 < real.min()
 
