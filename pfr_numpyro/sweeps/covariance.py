@@ -21,7 +21,7 @@ from pfr_numpyro.sweeps.shards import Peers, over_shards
 from pfr_numpyro.updates import coupling, group_moves, shrinkage
 from pfr_numpyro.updates.loadings import draw_normal, scan_factors
 from pfr_numpyro.updates.pool import draw_pool
-from pfr_numpyro.updates.random import try_gamma
+from pfr_numpyro.updates.random import draw_category, try_gamma
 from pfr_numpyro.updates.scores import solve_scores
 
 SMALL_DRAW = 2**16
@@ -171,7 +171,7 @@ class CovarianceSampler:
         if self.prior.kind_probabilities[shrinkage.STUDENT] < 1:
             log_prior = jnp.log(shared.kind_probabilities)[:, None]
             log_likelihood = peers.total(shrinkage.kind_log_likelihoods(squares, columns.real))
-            kind = shrinkage.draw_kinds(log_prior + log_likelihood, noise.uniform["kind"])
+            kind = draw_category(log_prior + log_likelihood, noise.uniform["kind"])
         precision = tau * shrinkage.draw_local_precisions(squares, kind, noise.uniform["phi"])
         with_mean = jnp.pad(precision, ((1, 0), (0, 0)), constant_values=self.prior.mean_scale**-2)
         return kind == shrinkage.NORMAL, with_mean

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from pfr_numpyro.memberships import cluster_log_prior, cluster_totals, draw_clusters
 from pfr_numpyro.priors.sparse import clear_strength
 from pfr_numpyro.updates.point_masses import draw_point_mass, two_sided_evidence
+from pfr_numpyro.updates.random import draw_category
 from pfr_numpyro.updates.regression_block import cholesky
 from pfr_numpyro.updates.stream import Stream
 
@@ -65,7 +66,7 @@ def relabel_bonded(
 
     cuts = cluster_totals(jnp.where(moving[:, None] & ~moving, log_unbonded, 0).sum(0), clusters)
     log_weights = jnp.log1p(-k * jnp.expm1(cuts))
-    label = jnp.argmax(log_weights - jnp.log(-jnp.log(stream.uniform(k)))).astype(clusters.dtype)
+    label = draw_category(log_weights, stream.uniform(k)).astype(clusters.dtype)
     reverse = cuts - log_weights
     return jnp.where(moving, label, clusters), reverse[label] - reverse[clusters[first]]
 

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from pfr_numpyro.memberships import Counts, log_total_weight, membership_log_prior
 from pfr_numpyro.priors.sparse import OVERLAP_SCALE
 from pfr_numpyro.updates.point_masses import draw_point_mass, log_gammas, two_sided_evidence
+from pfr_numpyro.updates.random import draw_category
 from pfr_numpyro.updates.scales import update_scale_on_grid
 from pfr_numpyro.updates.stream import Stream
 
@@ -56,7 +57,7 @@ def reassign_single_loadings(
     """
     k, p = loadings.shape
     evidence = jnp.pad(two_sided_evidence(*terms), ((0, 1), (0, 0)))
-    choice = (log_weights[:, None] + evidence - jnp.log(-jnp.log(stream.uniform(k + 1, p)))).argmax(0)
+    choice = draw_category(log_weights[:, None] + evidence, stream.uniform(k + 1, p))
     chosen = choice == jnp.arange(k)[:, None]
     precision, linear, variance, place = (term[jnp.minimum(choice, k - 1), jnp.arange(p)] for term in terms)
     value = draw_point_mass(jnp.inf, precision, linear, variance, stream.uniform(p), stream.normal(p), place)

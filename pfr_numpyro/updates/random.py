@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 
 def fast_key(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -58,3 +58,10 @@ def try_bounded_gamma(
         jnp.where(pressed, upper * jnp.exp(log_ratio), plain / rate),
         jnp.where(pressed, tangent_success, plain_success & (plain < bound)),
     )
+
+
+def draw_category(
+    log_weights: Float[Array, "m *batch"], uniforms: Float[Array, "m *batch"]
+) -> Int[Array, "*batch"]:
+    """Categorical draws by the Gumbel-max trick."""
+    return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms)), axis=0)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from pfr_numpyro.priors.regression import ScalePrior
-from pfr_numpyro.updates.random import try_bounded_gamma
+from pfr_numpyro.updates.random import draw_category, try_bounded_gamma
 from pfr_numpyro.updates.stream import Stream
 
 GRID_POINTS = 16
@@ -85,7 +85,7 @@ def update_scale_on_grid(
     grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS) - jnp.floor(uniforms[-2] * GRID_POINTS))
     variance = jnp.exp(2 * grid)[:, None] + other_variance
     log_density = log_scale_density(grid, prior) + log_likelihood(variance).sum(1)
-    return jnp.exp(grid[jnp.argmax(log_density - jnp.log(-jnp.log(uniforms[:-2])))])
+    return jnp.exp(grid[draw_category(log_density, uniforms[:-2])])
 
 
 def normal_log_likelihood(

@@ -21,11 +21,6 @@ def kind_log_likelihoods(squares: Float[Array, "k p"], real: Float[Array, " p"])
     return jnp.stack([cauchy.sum(1), student.sum(1), normal.sum(1)])
 
 
-def draw_kinds(log_weights: Float[Array, "3 k"], uniforms: Float[Array, "3 k"]) -> Int[Array, " k"]:
-    """Categorical draws by the Gumbel-max trick."""
-    return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms)), axis=0)
-
-
 def draw_local_precisions(
     squares: Float[Array, "k p"], kind: Int[Array, " k"], uniforms: Float[Array, "2 k p"]
 ) -> Float[Array, "k p"]:
