@@ -31,7 +31,7 @@ import xarray as xr
 from pfr_numpyro import ConvergenceWarning, FactorCovariance, PartialFactorRegressor, datasets, load
 from pfr_numpyro.cli.config_file import load_config
 from pfr_numpyro.cli.samples import read_samples
-from pfr_numpyro.inference.checkpoints import checkpoints
+from pfr_numpyro.run.checkpoints import checkpoints
 
 PFR = [sys.executable, "-m", "pfr_numpyro.cli"]
 CONFIG = """

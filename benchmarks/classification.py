@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.real_data import folder_parser, read_dataset, split, with_error
 from pfr_numpyro import PartialFactorClassifier, datasets
 from pfr_numpyro.estimators.baselines import fit_logistic_ridge
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
 
 
 def fit_logistic_lasso(X, y):

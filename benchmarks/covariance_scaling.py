@@ -15,10 +15,10 @@ import numpy as np
 
 from benchmarks.covariance_common import timed_fit
 from pfr_numpyro import FactorCovariance, datasets
-from pfr_numpyro.inference import runner
-from pfr_numpyro.inference.stores import first_job
-from pfr_numpyro.updates.pool import draw_pool
-from pfr_numpyro.updates.random import fast_key
+from pfr_numpyro.core.pool import draw_pool
+from pfr_numpyro.core.random import fast_key
+from pfr_numpyro.run import runner
+from pfr_numpyro.run.stores import first_job
 
 SIZES = [
     (100, 10_000, 100),

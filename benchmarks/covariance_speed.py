@@ -13,11 +13,11 @@ from jax.scipy.linalg import solve_triangular
 
 from benchmarks.covariance_common import DESIGNS, nonzero_entries, read_seeds, timed_fit
 from pfr_numpyro import CovariancePrior
-from pfr_numpyro.inference.covariance import starting_sites
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.priors.factor_analysis import spectral_fit
-from pfr_numpyro.updates.scores import solve_scores
+from pfr_numpyro.core.low_rank import solve_scores
+from pfr_numpyro.covariance.chains import starting_sites
+from pfr_numpyro.run.diagnostics import mixing
+from pfr_numpyro.run.runner import numerics
+from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
 K, WARMUP, DRAWS = 20, 250, 5000
 PRIOR = CovariancePrior.resolve("paper")

@@ -24,9 +24,9 @@ from pfr_numpyro import (
     SamplingError,
     datasets,
 )
-from pfr_numpyro.inference.runner import Chunk, advance, chunk_arguments, first_state, numerics
-from pfr_numpyro.inference.stores import first_job
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
+from pfr_numpyro.run.runner import Chunk, advance, chunk_arguments, first_state, numerics
+from pfr_numpyro.run.stores import first_job
 
 MODELS = {
     "regression": PartialFactorRegressor,

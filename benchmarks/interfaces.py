@@ -32,7 +32,7 @@ from pfr_numpyro import (
     load,
     plots,
 )
-from pfr_numpyro.inference.runner import run_chains
+from pfr_numpyro.run.runner import run_chains
 
 # Training rows, columns and new rows.
 SIZES = {"small": (40, 150, 100), "large": (60, 4000, 1000)}

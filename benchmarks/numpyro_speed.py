@@ -17,7 +17,7 @@ from numpyro.infer import MCMC, NUTS
 
 from benchmarks.real_data import folder_parser, read_dataset
 from pfr_numpyro import FactorCovariance, GibbsWithinHMC, PartialFactorRegressor, datasets, models
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
 
 CHAINS = 4
 BATCHES = 6

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 
 from pfr_numpyro.models import StrawdermanBerger
-from pfr_numpyro.priors.regression import RegressionPrior
+from pfr_numpyro.regression.prior import RegressionPrior
 
 
 def marginal_model(X, y, n_factors):

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.nuts_baseline import run_nuts
 from benchmarks.real_data import folder_parser, read_dataset, split
 from pfr_numpyro import PartialFactorRegressor
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
 
 FIRST_FIT = """
 import sys

@@ -10,11 +10,11 @@ import pandas as pd
 from benchmarks.real_data import with_error
 from benchmarks.regression_methods import MOST_FACTORS, heuristic_n_factors
 from pfr_numpyro import RegressionPrior, datasets
-from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
-from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.priors.regression import HALF_CAUCHY, ScalePrior
-from pfr_numpyro.sweeps.regression import RegressionSampler
-from pfr_numpyro.sweeps.regression_start import prepare_data, starting_states
+from pfr_numpyro.regression.prior import HALF_CAUCHY, ScalePrior
+from pfr_numpyro.regression.start import prepare_data, starting_states
+from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.run.diagnostics import mixing
+from pfr_numpyro.run.runner import Schedule, numerics, run_chains
 
 # Relative MSPE and E‖λ‖, by c. None is the horseshoe.
 PUBLISHED = {

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
+from pfr_numpyro.covariance.combiner import combine_shards, shard_tree
 
 
 def watch_compilations():

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.updates.random import fast_key
+from pfr_numpyro.core.random import fast_key
+from pfr_numpyro.run.runner import numerics
 
 PROBLEMS = int(os.environ.get("PFR_INVARIANCE_PROBLEMS", 50_000))
 BATCH = 5_000

@@ -8,14 +8,14 @@ import numpy as np
 from numpyro import handlers
 
 from pfr_numpyro import models
-from pfr_numpyro.marginal import integrate_scores
-from pfr_numpyro.priors.regression import RegressionPrior
-from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.regression import RegressionSampler
-from pfr_numpyro.sweeps.regression_sites import state_from_sites
-from pfr_numpyro.sweeps.regression_state import RegressionData, effects, factor_target, predictors, response
-from pfr_numpyro.updates.probit import signed_normal
-from pfr_numpyro.updates.random import open_uniform
+from pfr_numpyro.core.random import open_uniform
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.regression.marginal import integrate_scores
+from pfr_numpyro.regression.prior import RegressionPrior
+from pfr_numpyro.regression.probit import signed_normal
+from pfr_numpyro.regression.sites import state_from_sites
+from pfr_numpyro.regression.state import RegressionData, effects, factor_target, predictors, response
+from pfr_numpyro.regression.sweep import RegressionSampler
 from tests.invariance import PROBLEMS, measure_drift
 
 # Products of untruncated Cauchy scales reach 1e15 among this many problems, where no float64 sampler

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, datasets
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
 
 N, P = 40, 30
 

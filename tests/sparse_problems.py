@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from pfr_numpyro import models
-from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.sparse import SparseSampler
-from pfr_numpyro.sweeps.sparse_sites import sites_from_state, state_from_sites
-from pfr_numpyro.sweeps.sparse_state import nonzero_beta
-from pfr_numpyro.updates.stream import with_stream
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.stream import with_stream
+from pfr_numpyro.regression.sparse.prior import SparsePrior
+from pfr_numpyro.regression.sparse.sites import sites_from_state, state_from_sites
+from pfr_numpyro.regression.sparse.state import nonzero_beta
+from pfr_numpyro.regression.sparse.sweep import SparseSampler
 from tests.regression_problems import LARGEST_DATUM, Problem
 
 

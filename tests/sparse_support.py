@@ -3,7 +3,7 @@
 import numpy as np
 
 from pfr_numpyro import PartialFactorRegressor, RegressionPrior
-from pfr_numpyro.posterior.diagnostics import mixing
+from pfr_numpyro.run.diagnostics import mixing
 from tests import sparse_oracles
 
 RUN = {"sparse": True, "num_chains": 2, "thinning": 2, "num_samples": 4000, "random_state": 0}

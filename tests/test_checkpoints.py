@@ -16,11 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pfr_numpyro.errors import SamplingError
-from pfr_numpyro.inference import checkpoints as disk
-from pfr_numpyro.inference import runner
-from pfr_numpyro.inference.checkpoints import checkpoints
-from pfr_numpyro.inference.runner import Schedule, numerics, run_chains
-from pfr_numpyro.inference.stores import first_job
+from pfr_numpyro.run import checkpoints as disk
+from pfr_numpyro.run import runner
+from pfr_numpyro.run.checkpoints import checkpoints
+from pfr_numpyro.run.runner import Schedule, numerics, run_chains
+from pfr_numpyro.run.stores import first_job
 
 SCHEDULE = Schedule(num_warmup=60, num_samples=70, thinning=2, num_snapshots=4)
 

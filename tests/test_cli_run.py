@@ -26,7 +26,7 @@ from pfr_numpyro.cli.plan import make_plan
 from pfr_numpyro.cli.samples import read_samples
 from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.estimators.baselines import fit_ridge
-from pfr_numpyro.inference import runner
+from pfr_numpyro.run import runner
 from tests.cli_support import PFR, sample_table, write_config
 from tests.test_checkpoints import break_after
 

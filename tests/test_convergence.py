@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
+from pfr_numpyro.run.convergence import Attempt, sample_until_converged
 
 
 def thinnings_tried(ess_per_sweep, *, draws=1000, most=48, **options):

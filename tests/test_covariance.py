@@ -20,7 +20,7 @@ from pfr_numpyro import (
     load,
     split_shards,
 )
-from pfr_numpyro.inference import covariance as runs
+from pfr_numpyro.covariance import chains as runs
 from tests.covariance_support import watch_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")

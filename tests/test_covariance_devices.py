@@ -12,10 +12,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from pfr_numpyro import FactorCovariance, datasets, load
-from pfr_numpyro.inference import runner
-from pfr_numpyro.inference.stores import first_job
-from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.shards import Peers
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.covariance.shards import Peers
+from pfr_numpyro.run import runner
+from pfr_numpyro.run.stores import first_job
 from tests.covariance_support import watch_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")

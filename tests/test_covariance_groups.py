@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from pfr_numpyro import FactorCovariance, datasets
-from pfr_numpyro.priors import screening
-from pfr_numpyro.priors.factor_analysis import spectral_fit
+from pfr_numpyro.spectral import screening
+from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
 
 def start(X):

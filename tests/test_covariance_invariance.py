@@ -9,12 +9,13 @@ import pytest
 from numpyro import handlers
 
 from pfr_numpyro import CovariancePrior, models
-from pfr_numpyro.priors.covariance import random_shards
-from pfr_numpyro.sweeps.covariance import CovarianceSampler, rho_mode
-from pfr_numpyro.sweeps.covariance_state import enlarge, sites_from_state, split_columns, state_from_sites
-from pfr_numpyro.sweeps.protocol import Clock
-from pfr_numpyro.sweeps.shards import Partition
-from pfr_numpyro.updates import group_moves, shrinkage
+from pfr_numpyro.core import group_moves
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.covariance import shrinkage
+from pfr_numpyro.covariance.prior import random_shards
+from pfr_numpyro.covariance.shards import Partition
+from pfr_numpyro.covariance.state import enlarge, sites_from_state, split_columns, state_from_sites
+from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
 from tests.invariance import PROBLEMS, measure_drift
 
 N, P, K = 4, 5, 3

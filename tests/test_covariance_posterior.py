@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from pfr_numpyro import combine_shards, split_shards
-from pfr_numpyro.inference import memory
-from pfr_numpyro.posterior import covariance
-from pfr_numpyro.posterior.alignment import align_loadings
-from pfr_numpyro.posterior.combiner import shard_tree
-from pfr_numpyro.posterior.factored import FactoredCovariance
+from pfr_numpyro.core.alignment import align_loadings
+from pfr_numpyro.core.factored import FactoredCovariance
+from pfr_numpyro.covariance import posterior as covariance
+from pfr_numpyro.covariance.combiner import shard_tree
+from pfr_numpyro.run import memory
 from tests.covariance_support import made_up_posterior, made_up_shards
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)

@@ -10,16 +10,17 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from pfr_numpyro import CovariancePrior, datasets
-from pfr_numpyro.inference import map as mode
-from pfr_numpyro.inference.factor_checks import independence_p_value
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.priors.covariance import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
-from pfr_numpyro.priors.factor_analysis import spectral_fit
-from pfr_numpyro.sweeps.covariance_state import gap_capacity, split_columns
-from pfr_numpyro.sweeps.shards import Partition
-from pfr_numpyro.updates import coupling, group_moves, shrinkage
-from pfr_numpyro.updates.loadings import draw_normal, scan_factors
-from pfr_numpyro.updates.pool import draw_pool
+from pfr_numpyro.core import group_moves
+from pfr_numpyro.core.loadings import draw_normal, scan_factors
+from pfr_numpyro.core.pool import draw_pool
+from pfr_numpyro.covariance import coupling, shrinkage
+from pfr_numpyro.covariance import map as mode
+from pfr_numpyro.covariance.checks import independence_p_value
+from pfr_numpyro.covariance.prior import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
+from pfr_numpyro.covariance.shards import Partition
+from pfr_numpyro.covariance.state import gap_capacity, split_columns
+from pfr_numpyro.run.runner import numerics
+from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
 

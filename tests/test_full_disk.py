@@ -5,7 +5,7 @@ SCRIPT = """
 import resource
 from pathlib import Path
 import numpy as np, xarray as xr
-from pfr_numpyro.posterior.storage import read_tree, write_tree
+from pfr_numpyro.estimators.storage import read_tree, write_tree
 
 def tree(value):
     labels = {"x": np.array([f"s{number}" for number in range(100)], object)}

@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 
 from benchmarks.gpu import MAX_Z, MODELS, largest_z, problem, vectorised_chunk
 from pfr_numpyro import FactorCovariance
-from pfr_numpyro.inference import covariance
-from pfr_numpyro.inference.runner import advance, numerics
-from pfr_numpyro.inference.stores import first_job
-from pfr_numpyro.sweeps.shards import DEVICE_AXIS
+from pfr_numpyro.covariance import chains as covariance
+from pfr_numpyro.covariance.shards import DEVICE_AXIS
+from pfr_numpyro.run.runner import advance, numerics
+from pfr_numpyro.run.stores import first_job
 
 WIDE, TALL = (12, 211), (60, 7)
 CASES = [(name, WIDE, ("float64", "float32")[number % 2]) for number, name in enumerate(MODELS)]

@@ -13,9 +13,9 @@ import pytest
 from numpyro import handlers
 
 from pfr_numpyro import CovariancePrior, GibbsWithinHMC, RegressionPrior, models
-from pfr_numpyro.inference.kernel import plan
-from pfr_numpyro.inference.kernel.tracing import Program
-from pfr_numpyro.inference.runner import numerics
+from pfr_numpyro.kernel import plan
+from pfr_numpyro.kernel.tracing import Program
+from pfr_numpyro.run.runner import numerics
 from tests.invariance import PROBLEMS, measure_drift
 from tests.kernel_support import quick_compilation, with_gaps  # noqa: F401
 from tests.regression_problems import LARGEST_DATUM

@@ -17,9 +17,9 @@ from numpyro.infer import init_to_value
 from numpyro.infer.reparam import LocScaleReparam
 
 from pfr_numpyro import GibbsWithinHMC, datasets, models
-from pfr_numpyro.inference.kernel.plan import make_plan
-from pfr_numpyro.inference.kernel.tracing import Program
-from pfr_numpyro.sweeps.protocol import Clock
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.kernel.plan import make_plan
+from pfr_numpyro.kernel.tracing import Program
 from tests.kernel_support import MODELS, factor_data, quick_compilation, run, with_gaps  # noqa: F401
 
 X, y = factor_data(8, 4)

@@ -18,8 +18,8 @@ from numpyro.infer.util import log_density
 from scipy import integrate, stats
 
 from pfr_numpyro import models
-from pfr_numpyro.models.distributions import BetaPrimeScale
-from pfr_numpyro.updates.collapsed_response import CollapsedResponse, Term
+from pfr_numpyro.kernel.distributions import BetaPrimeScale
+from pfr_numpyro.regression.collapsed_response import CollapsedResponse, Term
 from tests.kernel_support import MODELS, factor_data, quick_compilation, with_gaps  # noqa: F401
 
 X, y = factor_data(8, 4)

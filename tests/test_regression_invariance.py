@@ -1,8 +1,9 @@
 import jax.numpy as jnp
 import pytest
 
-from pfr_numpyro.sweeps import regression_coefficients, regression_factors
-from pfr_numpyro.updates import scales
+from pfr_numpyro.core import scales
+from pfr_numpyro.regression import coefficients as regression_coefficients
+from pfr_numpyro.regression import factors as regression_factors
 from tests.regression_problems import PROBLEM_KINDS
 
 

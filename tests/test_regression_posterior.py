@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal, special, stats
 
-from pfr_numpyro.posterior.diagnostics import _normal_scores, describe, mixing
-from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows, typical_factor_model
-from pfr_numpyro.posterior.mixture import NormalMixture
-from pfr_numpyro.priors.spectrum import SPARE_FACTORS, choose_n_factors
+from pfr_numpyro.regression.factor_model import FactorModel, SplitRows, typical_factor_model
+from pfr_numpyro.regression.mixture import NormalMixture
+from pfr_numpyro.run.diagnostics import _normal_scores, describe, mixing
+from pfr_numpyro.spectral.rank import SPARE_FACTORS, choose_n_factors
 
 seeds = given(st.integers(0, 2**32 - 1))
 quick = settings(max_examples=15, derandomize=True, deadline=None)

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.marginal import integrate_scores
-from pfr_numpyro.priors.regression import ScalePrior
-from pfr_numpyro.updates import regression_block as block
-from pfr_numpyro.updates.probit import signed_normal
-from pfr_numpyro.updates.random import try_bounded_gamma
-from pfr_numpyro.updates.relocation import relocate_scales
-from pfr_numpyro.updates.stream import with_stream
+from pfr_numpyro.core.random import try_bounded_gamma
+from pfr_numpyro.core.stream import with_stream
+from pfr_numpyro.regression import collapsed as block
+from pfr_numpyro.regression.marginal import integrate_scores
+from pfr_numpyro.regression.prior import ScalePrior
+from pfr_numpyro.regression.probit import signed_normal
+from pfr_numpyro.regression.relocation import relocate_scales
+from pfr_numpyro.run.runner import numerics
 
 seeds = given(st.integers(0, 2**32 - 1))
 quick = settings(max_examples=15, derandomize=True, deadline=None)

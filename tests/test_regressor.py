@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, SamplingError, datasets
 from pfr_numpyro.estimators import regression_run
-from pfr_numpyro.inference import memory, runner
+from pfr_numpyro.run import memory, runner
 from tests.regression_support import N, P, problem, short_fit, z_scores
 
 X, y, X_new, y_new = problem()

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, load
-from pfr_numpyro.posterior.storage import FORMAT_VERSION
+from pfr_numpyro.estimators.storage import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "saved"
 NEW = pd.DataFrame([[0.5, -1.0, 2.0, 0.0, 1.0], [1.5, np.nan, -0.5, 0.3, -2.0]], columns=list("abcde"))

@@ -9,7 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
 from pfr_numpyro.estimators import regression_sampling
-from pfr_numpyro.posterior import selection
+from pfr_numpyro.regression.sparse import selection
 from tests.regression_support import short_fit
 
 RUN = {"sparse": True, "num_warmup": 200, "num_samples": 300}

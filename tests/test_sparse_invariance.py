@@ -1,8 +1,9 @@
 import jax.numpy as jnp
 import pytest
 
-from pfr_numpyro.sweeps import sparse_coefficients, sparse_loadings
-from pfr_numpyro.updates import clusters
+from pfr_numpyro.regression.sparse import clusters
+from pfr_numpyro.regression.sparse import coefficients as sparse_coefficients
+from pfr_numpyro.regression.sparse import loadings as sparse_loadings
 from tests.sparse_problems import SPARSE_PROBLEMS
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps.regression_state import RegressionState
-from pfr_numpyro.sweeps.sparse_state import nonzero_beta
+from pfr_numpyro.regression.sparse.prior import SparsePrior
+from pfr_numpyro.regression.sparse.state import nonzero_beta
+from pfr_numpyro.regression.state import RegressionState
 from tests.regression_support import short_fit
 from tests.sparse_support import against_enumeration, against_importance_sampling
 

@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.memberships import log_total_weight
-from pfr_numpyro.models.factor_effects import FactorEffects
-from pfr_numpyro.models.memberships import FactorClusters, Memberships
-from pfr_numpyro.posterior import selection
-from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps.regression_state import RegressionState
-from pfr_numpyro.sweeps.sparse_state import nonzero_beta
-from pfr_numpyro.updates import inclusion
-from pfr_numpyro.updates.point_masses import two_sided_evidence
+from pfr_numpyro.regression.sparse import inclusion, selection
+from pfr_numpyro.regression.sparse.distributions import FactorClusters, Memberships
+from pfr_numpyro.regression.sparse.factor_effects import FactorEffects
+from pfr_numpyro.regression.sparse.memberships import log_total_weight
+from pfr_numpyro.regression.sparse.point_masses import two_sided_evidence
+from pfr_numpyro.regression.sparse.prior import SparsePrior
+from pfr_numpyro.regression.sparse.state import nonzero_beta
+from pfr_numpyro.regression.state import RegressionState
+from pfr_numpyro.run.runner import numerics
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25)
 seeds = st.integers(0, 2**31)

@@ -4,7 +4,7 @@ import pytest
 import xarray as xr
 
 from pfr_numpyro import PartialFactorClassifier, RegressionPrior, load
-from pfr_numpyro.posterior import storage
+from pfr_numpyro.estimators import storage
 from tests.regression_support import problem, short_fit
 
 X, y, X_new, _ = problem()

@@ -8,9 +8,9 @@ from pfr_numpyro.cli.folder import OutputFolder
 from pfr_numpyro.cli.plan import Plan, make_plan
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.estimators.inputs import name_some
-from pfr_numpyro.inference.memory import available_memory, require_memory
-from pfr_numpyro.inference.runner import working_memory
-from pfr_numpyro.inference.stores import Job, first_job
+from pfr_numpyro.run.memory import available_memory, require_memory
+from pfr_numpyro.run.runner import working_memory
+from pfr_numpyro.run.stores import Job, first_job
 
 # The interpreter, the libraries and the compiler.
 BASE_BYTES = 2**30 * 0.6

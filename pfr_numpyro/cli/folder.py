@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from pfr_numpyro.cli.outputs import read_record, write_record
 from pfr_numpyro.estimators.inputs import name_some
-from pfr_numpyro.inference.checkpoints import has_progress
+from pfr_numpyro.run.checkpoints import has_progress
 
 RECORD = "run.json"
 RECORD_FORMAT = 1

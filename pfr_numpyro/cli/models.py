@@ -15,8 +15,8 @@ import pfr_numpyro
 from pfr_numpyro.cli.config import Config, Report
 from pfr_numpyro.estimators import baselines
 from pfr_numpyro.estimators.scaling import fit_scaling
-from pfr_numpyro.inference.stores import Job, size_in_bytes
-from pfr_numpyro.posterior.diagnostics import Mixing
+from pfr_numpyro.run.diagnostics import Mixing
+from pfr_numpyro.run.stores import Job, size_in_bytes
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000

@@ -27,7 +27,7 @@ from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
 from pfr_numpyro.cli.summary import summary
-from pfr_numpyro.inference.checkpoints import checkpoints
+from pfr_numpyro.run.checkpoints import checkpoints
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.display import summary_html
 from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.estimators.labels import decode_labels, encode_labels, from_plain
+from pfr_numpyro.estimators.storage import write_tree
 from pfr_numpyro.files import PathLike
-from pfr_numpyro.posterior.labels import decode_labels, encode_labels, from_plain
-from pfr_numpyro.posterior.storage import write_tree
 
 
 def require_count(name: str, value: Any, minimum: int) -> None:

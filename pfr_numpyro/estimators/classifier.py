@@ -10,9 +10,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 
 from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.labels import decode_labels, encode_labels
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
-from pfr_numpyro.posterior.labels import decode_labels, encode_labels
-from pfr_numpyro.posterior.mixture import NormalMixture
+from pfr_numpyro.regression.mixture import NormalMixture
 
 
 class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):

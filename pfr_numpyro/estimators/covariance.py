@@ -12,19 +12,19 @@ from jaxtyping import Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from pfr_numpyro.covariance.chains import CovarianceJob, CovarianceRunner
+from pfr_numpyro.covariance.factors import AlignedFactors, count_each_draw
+from pfr_numpyro.covariance.map import find_mode
+from pfr_numpyro.covariance.posterior import CovariancePosterior, RegressionDraws
+from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
 from pfr_numpyro.estimators.column_names import find_in_matrix
-from pfr_numpyro.estimators.convergence import Attempt, longer_run, warn_if_unconverged
 from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, sample_posterior
 from pfr_numpyro.estimators.inputs import Table, read_table
-from pfr_numpyro.inference.covariance import CovarianceJob, CovarianceRunner
-from pfr_numpyro.inference.map import find_mode
-from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.runner import numerics
-from pfr_numpyro.posterior.covariance import CovariancePosterior, RegressionDraws
-from pfr_numpyro.posterior.covariance_factors import AlignedFactors, count_each_draw
-from pfr_numpyro.posterior.diagnostics import summarize
-from pfr_numpyro.priors.covariance import CovariancePrior
+from pfr_numpyro.run.convergence import Attempt, longer_run, warn_if_unconverged
+from pfr_numpyro.run.diagnostics import summarize
+from pfr_numpyro.run.memory import require_memory
+from pfr_numpyro.run.runner import numerics
 
 DEFAULT_SAMPLES = 250
 

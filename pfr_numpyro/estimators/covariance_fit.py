@@ -9,15 +9,15 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float, Int
 
-from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
+from pfr_numpyro.covariance.chains import CovarianceRunner, ShardDraws
+from pfr_numpyro.covariance.combiner import combine_shards, shard_tree
+from pfr_numpyro.covariance.factors import signal_entries
+from pfr_numpyro.covariance.posterior import CovariancePosterior
 from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
-from pfr_numpyro.inference.covariance import CovarianceRunner, ShardDraws
-from pfr_numpyro.posterior.combiner import combine_shards, shard_tree
-from pfr_numpyro.posterior.covariance import CovariancePosterior
-from pfr_numpyro.posterior.covariance_factors import signal_entries
-from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.posterior.labels import coordinate
+from pfr_numpyro.run.convergence import Attempt, sample_until_converged
+from pfr_numpyro.run.diagnostics import mixing
 
 # A variance is the square of a scale, and must itself be a normal floating-point number.
 SCALE_RANGE = (1e-150, 1e150)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from pfr_numpyro.estimators.convergence import shortfalls
 from pfr_numpyro.estimators.covariance_fit import worst_tenth
-from pfr_numpyro.posterior.diagnostics import summarize
+from pfr_numpyro.run.convergence import shortfalls
+from pfr_numpyro.run.diagnostics import summarize
 
 ROWS = 5
 PROB = 0.9

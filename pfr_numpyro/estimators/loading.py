@@ -2,8 +2,8 @@
 
 import pfr_numpyro
 from pfr_numpyro.estimators.base import BayesianEstimator
+from pfr_numpyro.estimators.storage import read_tree
 from pfr_numpyro.files import PathLike
-from pfr_numpyro.posterior.storage import read_tree
 
 SAVED_ESTIMATORS = ("PartialFactorRegressor", "PartialFactorClassifier", "FactorCovariance")
 

@@ -11,7 +11,6 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
-from pfr_numpyro.estimators.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.estimators.inputs import read_table
 from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
 from pfr_numpyro.estimators.regression_predictive import Predictive
@@ -20,14 +19,15 @@ from pfr_numpyro.estimators.regression_sampling import affordable_thinning, samp
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
-from pfr_numpyro.inference.runner import Run, numerics, run_chains
-from pfr_numpyro.inference.schedule import Schedule
-from pfr_numpyro.posterior.diagnostics import interval_tails, summarize
-from pfr_numpyro.posterior.factor_model import FactorModel, distance_limits
-from pfr_numpyro.priors.regression import RegressionPrior
-from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.priors.spectrum import refuse_improper
-from pfr_numpyro.sweeps.regression_start import prepare_data
+from pfr_numpyro.regression.factor_model import FactorModel, distance_limits
+from pfr_numpyro.regression.prior import RegressionPrior
+from pfr_numpyro.regression.sparse.prior import SparsePrior
+from pfr_numpyro.regression.start import prepare_data
+from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
+from pfr_numpyro.run.diagnostics import interval_tails, summarize
+from pfr_numpyro.run.runner import Run, numerics, run_chains
+from pfr_numpyro.run.schedule import Schedule
+from pfr_numpyro.spectral.rank import refuse_improper
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000

@@ -7,8 +7,8 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.posterior.factor_model import FactorModel, SplitRows
-from pfr_numpyro.posterior.mixture import NormalMixture
+from pfr_numpyro.regression.factor_model import FactorModel, SplitRows
+from pfr_numpyro.regression.mixture import NormalMixture
 
 CELLS_AT_ONCE = 2**21
 

@@ -11,18 +11,19 @@ from jax.scipy.stats import norm
 from jaxtyping import Float, Int, PRNGKeyArray
 from joblib import cpu_count
 
+from pfr_numpyro.core.sampler import Clock, Sampler
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.inference.memory import require_memory
-from pfr_numpyro.inference.sparse_start import sparse_starting_states
-from pfr_numpyro.priors import sparse, spectrum
-from pfr_numpyro.priors.regression import RegressionPrior
-from pfr_numpyro.priors.sparse import SparsePrior
-from pfr_numpyro.sweeps.protocol import Clock, Sampler
-from pfr_numpyro.sweeps.regression import RegressionSampler
-from pfr_numpyro.sweeps.regression_coefficients import is_tall
-from pfr_numpyro.sweeps.regression_start import starting_states
-from pfr_numpyro.sweeps.regression_state import RegressionData
-from pfr_numpyro.sweeps.sparse import SparseSampler
+from pfr_numpyro.regression.coefficients import is_tall
+from pfr_numpyro.regression.prior import RegressionPrior
+from pfr_numpyro.regression.sparse import prior as sparse
+from pfr_numpyro.regression.sparse.prior import SparsePrior
+from pfr_numpyro.regression.sparse.start import sparse_starting_states
+from pfr_numpyro.regression.sparse.sweep import SparseSampler
+from pfr_numpyro.regression.start import starting_states
+from pfr_numpyro.regression.state import RegressionData
+from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.run.memory import require_memory
+from pfr_numpyro.spectral import rank as spectrum
 
 SMALL_TABLE = 100_000
 

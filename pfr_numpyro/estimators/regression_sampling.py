@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from pfr_numpyro.estimators.convergence import Attempt, sample_until_converged
-from pfr_numpyro.inference.runner import Run
-from pfr_numpyro.inference.schedule import Schedule
-from pfr_numpyro.posterior.diagnostics import mixing
-from pfr_numpyro.posterior.selection import INDICATORS, chains_disagree
+from pfr_numpyro.regression.sparse.selection import INDICATORS, chains_disagree
+from pfr_numpyro.run.convergence import Attempt, sample_until_converged
+from pfr_numpyro.run.diagnostics import mixing
+from pfr_numpyro.run.runner import Run
+from pfr_numpyro.run.schedule import Schedule
 
 MOST_THINNING = 48
 LEAST_GROWTH = 3

@@ -5,13 +5,13 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 
+from pfr_numpyro.core.alignment import match_loadings
 from pfr_numpyro.estimators.inputs import Table
+from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.inference.runner import Run
-from pfr_numpyro.inference.schedule import Schedule
-from pfr_numpyro.posterior.alignment import match_loadings
-from pfr_numpyro.posterior.factor_model import FactorModel, held_out_distances, typical_factor_model
-from pfr_numpyro.posterior.labels import coordinate
+from pfr_numpyro.regression.factor_model import FactorModel, held_out_distances, typical_factor_model
+from pfr_numpyro.run.runner import Run
+from pfr_numpyro.run.schedule import Schedule
 
 DRAW = ("chain", "draw")
 SNAPSHOT = ("chain", "snapshot")

@@ -9,8 +9,8 @@ from sklearn.base import RegressorMixin
 
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.estimators.scaling import fit_scaling
-from pfr_numpyro.posterior.diagnostics import interval_tails
-from pfr_numpyro.posterior.mixture import NormalMixture
+from pfr_numpyro.regression.mixture import NormalMixture
+from pfr_numpyro.run.diagnostics import interval_tails
 
 
 class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):

@@ -14,7 +14,7 @@ from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_design import Design, listed_columns
-from pfr_numpyro.posterior.selection import (
+from pfr_numpyro.regression.sparse.selection import (
     MOST_DISAGREEMENT,
     bayesian_selection,
     chain_range,

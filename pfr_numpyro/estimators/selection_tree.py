@@ -5,16 +5,16 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 
+from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.regression_tree import DRAW, SNAPSHOT
-from pfr_numpyro.inference.runner import Run
-from pfr_numpyro.posterior.labels import coordinate
-from pfr_numpyro.posterior.selection import (
+from pfr_numpyro.regression.sparse.selection import (
     INDICATORS,
     LabelledFactors,
     factors_in_use,
     label_factors,
     near_copy_groups,
 )
+from pfr_numpyro.run.runner import Run
 
 
 def found_factors(run: Run, keep_all: bool) -> LabelledFactors:

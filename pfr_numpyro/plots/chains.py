@@ -15,7 +15,7 @@ from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.estimators.display import strongest_predictors
 from pfr_numpyro.plots.canvas import VERBATIM, short
 from pfr_numpyro.plots.structure import Fitted, require_fitted
-from pfr_numpyro.posterior.diagnostics import MIN_DRAWS
+from pfr_numpyro.run.diagnostics import MIN_DRAWS
 
 PANELS = 4
 MOST_PANELS = 24

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from pfr_numpyro.core.alignment import simple_axes
 from pfr_numpyro.estimators.base import require_count
 from pfr_numpyro.plots import structure
 from pfr_numpyro.plots.canvas import (
@@ -23,8 +24,7 @@ from pfr_numpyro.plots.canvas import (
 )
 from pfr_numpyro.plots.columns import modelled_columns
 from pfr_numpyro.plots.structure import Fitted, require_fitted
-from pfr_numpyro.posterior.alignment import simple_axes
-from pfr_numpyro.posterior.diagnostics import describe
+from pfr_numpyro.run.diagnostics import describe
 
 CURVES = 4
 LEAST_LOADING = 0.1

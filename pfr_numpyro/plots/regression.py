@@ -29,7 +29,7 @@ from pfr_numpyro.plots.canvas import (
 from pfr_numpyro.plots.columns import Columns, modelled_columns
 from pfr_numpyro.plots.rows import value_of_each_row
 from pfr_numpyro.plots.structure import require_fitted
-from pfr_numpyro.posterior.diagnostics import describe
+from pfr_numpyro.run.diagnostics import describe
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 

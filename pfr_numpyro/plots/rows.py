@@ -22,8 +22,8 @@ from pfr_numpyro.plots.canvas import (
     short,
 )
 from pfr_numpyro.plots.structure import Fitted, chosen_factors, mean_factor_model, require_fitted
-from pfr_numpyro.posterior.diagnostics import interval_tails
-from pfr_numpyro.posterior.factor_model import distance_limits
+from pfr_numpyro.regression.factor_model import distance_limits
+from pfr_numpyro.run.diagnostics import interval_tails
 
 MOST_GROUPS = 10
 FEWEST_ROWS_FOR_LIMITS = 10

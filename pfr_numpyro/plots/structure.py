@@ -7,13 +7,13 @@ import pandas as pd
 from jaxtyping import Float, Int
 from sklearn.utils.validation import check_is_fitted
 
+from pfr_numpyro.core.alignment import match_loadings
+from pfr_numpyro.covariance.posterior import CovariancePosterior
 from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
-from pfr_numpyro.posterior.alignment import match_loadings
-from pfr_numpyro.posterior.covariance import CovariancePosterior
-from pfr_numpyro.posterior.factor_model import FactorModel
-from pfr_numpyro.posterior.selection import factors_in_use
+from pfr_numpyro.regression.factor_model import FactorModel
+from pfr_numpyro.regression.sparse.selection import factors_in_use
 
 type Fitted = FactorCovariance | PartialFactorEstimator
 

@@ -1,0 +1,1 @@
+"""What the model families share: random numbers, common updates and the low-rank normal."""

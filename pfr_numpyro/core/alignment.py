@@ -1,0 +1,48 @@
+"""Loadings that can be read: every draw rotated onto one set of varimax axes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from pfr_numpyro.spectral.factor_analysis import varimax
+
+PASSES = 2
+
+
+class Alignment(NamedTuple):
+    """``rotations[draw] @ loadings[draw]`` is an aligned draw, and ``mean`` is the average of those."""
+
+    mean: Float[np.ndarray, "rank p"]
+    rotations: Float[np.ndarray, "draw rank k"]
+
+
+def align_loadings(draws: Float[np.ndarray, "draw k p"], rank: int) -> Alignment:
+    """Remove the rotations, sign changes and relabellings that the likelihood cannot see.
+
+    Each draw is matched to the mean by orthogonal Procrustes, which also sheds all but ``rank`` factors.
+    The result lies on ``simple_axes``.
+    """
+    first = draws[0].astype(float)
+    mean = np.linalg.eigh(first @ first.T)[1][:, ::-1][:, :rank].T @ first
+    for _ in range(PASSES):
+        mean, rotations = match_loadings(draws, mean)
+    axes = simple_axes(mean)
+    return Alignment(axes @ mean, axes @ rotations)
+
+
+def simple_axes(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
+    """The varimax rotation: strongest factor first, each signed so that its cubes have a positive sum."""
+    axes = varimax(loadings)
+    simple = axes @ loadings
+    return (axes * np.copysign(1, (simple**3).sum(axis=1))[:, None])[np.argsort(-(simple**2).sum(axis=1))]
+
+
+def match_loadings(draws: Float[np.ndarray, "draw k p"], target: Float[np.ndarray, "rank p"]) -> Alignment:
+    """Rotate each draw as close to ``target`` as it will go."""
+    left, _, right = np.linalg.svd(target.astype(draws.dtype) @ draws.mT, full_matrices=False)
+    rotations = left @ right
+    total = sum(
+        ((rotation @ draw) for rotation, draw in zip(rotations, draws, strict=True)), np.zeros(target.shape)
+    )
+    return Alignment(total / len(draws), rotations)

@@ -1,0 +1,104 @@
+"""Exact moves that change scores and loadings together, and leave their product unchanged.
+
+Given the other, scores and loadings can each barely move. These moves draw a linear map of the factors
+from its conditional distribution (Liu and Sabatti 2000). Scores have independent standard normal priors,
+and enter through their Gram matrix alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from pfr_numpyro.core.low_rank import solve_scores
+
+
+def shear_factors(
+    loadings: Float[Array, "k p"],
+    prior_precision: Float[Array, "k p"],
+    gram: Float[Array, "k k"],
+    sources: Int[Array, " moves"],
+    noise: Float[Array, "moves k"],
+    count: Int[Array, ""] | int | None = None,
+    total: Callable[[Any], Any] = lambda sums: sums,
+) -> tuple[Float[Array, "k p"], Float[Array, "k k"]]:
+    """Subtract multiples of each source's loadings from those of all the first ``count`` factors.
+
+    The source's scores take up the difference, and the multiples are jointly normal, so a move costs
+    O(pk + k³). ``noise`` is standard normal, ``total`` sums over shards, and ``sources`` must not depend
+    on the state. Returns the loadings, and the matrix by which to multiply the (k, n) scores.
+    """
+    k = len(gram)
+    factors, identity = jnp.arange(k), jnp.eye(k)
+
+    def move(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        loadings, gram, score_map = state
+        source = sources[index]
+        row = loadings[source]
+        squares, products = total((prior_precision @ row**2, (prior_precision * loadings) @ row))
+        moving = (factors != source) & (factors < (k if count is None else count))
+        precision = jnp.where(moving & moving[:, None], gram + identity * squares, identity)
+        shift = solve_scores(precision, (products - gram[source])[:, None], noise[index][:, None])[:, 0]
+        # The move cannot change this precision, so staying put where it is numerically singular is exact.
+        shift = jnp.where(moving & jnp.isfinite(shift), shift, 0)
+
+        def add_to_source(matrix: Array) -> Array:
+            return matrix + identity[source][:, None] * (shift @ matrix)
+
+        return loadings - shift[:, None] * row, add_to_source(add_to_source(gram).T), add_to_source(score_map)
+
+    loadings, _, score_map = lax.fori_loop(0, len(sources), move, (loadings, gram, identity))
+    return loadings, score_map
+
+
+def rotate_factors(
+    log_precision: Float[Array, " k"],
+    gram: Float[Array, "k k"],
+    eligible: Bool[Array, " k"],
+    partners: Int[Array, "rounds k"],
+    uniforms: Float[Array, "rounds 2 k"],
+) -> tuple[Float[Array, "k k"], Float[Array, "k k"]]:
+    """Rotate pairs of ``eligible`` factors, whose loadings are normal with one precision per factor.
+
+    The rotation acts on loadings scaled to unit prior variance, so their prior does not resist it,
+    however large p is. Twice the angle is then von Mises, and takes a Metropolis step with a wrapped
+    Cauchy proposal. Each row of ``partners`` is a pairing. Returns the matrices by which to multiply
+    the loadings and the scores.
+    """
+    factors, identity = jnp.arange(len(gram)), jnp.eye(len(gram))
+    precision, root = jnp.exp(log_precision), jnp.exp(log_precision / 2)
+
+    def turn(state: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        (gram, rotation), (partner, cauchy, log_uniform) = state, inputs
+        gap, own = (precision[partner] - precision) / 2, jnp.diagonal(gram)
+        along, across = gap * (own - own[partner]) / 2, gap * gram[factors, partner]
+        concentration, mode = jnp.hypot(along, across), jnp.arctan2(across, along)
+        width = lax.rsqrt(1 + 4 * concentration)
+
+        def log_weight(half_angle: Array) -> Array:
+            sine = jnp.sin(half_angle) ** 2
+            return jnp.log(sine + width**2 * (1 - sine)) - 2 * concentration * sine
+
+        offset = jnp.arctan(width * cauchy)
+        accept = eligible & eligible[partner] & (log_uniform < log_weight(offset) - log_weight(mode / 2))
+        tangent = jnp.where(accept & (factors < partner), jnp.tan(mode / 2 + offset), 0)
+        tangent = (tangent - tangent[partner])[:, None]
+        turned = (identity + tangent * (partner[:, None] == factors)) * lax.rsqrt(1 + tangent**2)
+        return (turned @ gram @ turned.T, turned @ rotation), None
+
+    start = (gram / root / root[:, None], identity)
+    inputs = (partners, jnp.tan(jnp.pi * (uniforms[:, 0] - 0.5)), jnp.log(uniforms[:, 1]))
+    (_, rotation), _ = lax.scan(turn, start, inputs)
+    ratio = root / root[:, None]
+    return rotation * ratio, rotation / ratio
+
+
+def round_robin(
+    first: Int[Array, ""], rounds: int, count: Int[Array, ""] | int, k: int
+) -> Int[Array, "rounds k"]:
+    """Pairings of the first ``count`` of k factors. Any ``count`` in a row bring every pair together."""
+    factors = jnp.arange(k)
+    partners = (first + jnp.arange(rounds)[:, None] - factors) % jnp.maximum(count, 1)
+    return jnp.where(factors < count, partners, factors)

@@ -1,0 +1,1 @@
+"""The factor model of a covariance matrix, under the multiplicative gamma process prior."""

@@ -1,0 +1,88 @@
+"""The adapter of ``models.mgps`` and ``models.divide_and_conquer``."""
+
+from collections.abc import Collection
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.covariance.shards import Partition
+from pfr_numpyro.covariance.start import scatter_sites, starting_sites
+from pfr_numpyro.covariance.state import sites_from_state, split_columns, state_from_sites
+from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
+from pfr_numpyro.kernel.arguments import is_traced
+from pfr_numpyro.kernel.blocks import Block
+from pfr_numpyro.kernel.tracing import Values
+from pfr_numpyro.spectral.factor_analysis import spectral_fit
+from pfr_numpyro.spectral.rank import centered, most_factors
+
+# Stands for any ρ that the sweep must take as it comes.
+GIVEN_RHO = 0.5
+
+
+class CovarianceAdapter:
+    """Runs the estimator's sweep on one device, unless a site other than ρ is held."""
+
+    optional: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, block: Block, held: Collection[str], unused: Collection[str]) -> None:
+        self.prior, self.k = block.settings["prior"], block.facts["n_factors"]
+        sharded = "shard_scores" in block.sites
+        # At ρ = 1 the posterior does not depend on the shards, and one is fastest.
+        self.partition = Partition.from_labels(block.settings["shard"] * sharded)
+        self.rho: float | str = 1.0
+        if sharded:
+            self.rho = "learn" if "rho" in block.sites and "rho" not in held else GIVEN_RHO
+        others = {"X"} if self.rho == "learn" else {"X", "rho"}
+        self.swept = frozenset(set(block.sites) - others if others.issuperset(held) else ())
+
+    def start(
+        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        deviations, gaps = centered(inputs["X"]), np.isnan(inputs["X"])
+        means = np.nansum(inputs["X"] - deviations, axis=0) / np.maximum((~gaps).sum(axis=0), 1)
+        # The spectral fit needs at least three rows, and some spread in every column.
+        X = np.vstack(
+            [np.where(gaps, np.nan, deviations), np.full((max(3 - len(gaps), 0), len(means)), np.nan)]
+        )
+        flat = ~(np.abs(deviations) > 1e-6 * np.abs(means)).any(axis=0)
+        X[:, flat] = 0.1 * rng.standard_normal((len(X), flat.sum()))
+        centre = starting_sites(spectral_fit(X, most_factors(*X.shape)), self.k, rng)
+        centre |= {"mean": means + centre["mean"], "scores": centre["scores"][: len(gaps)]}
+        rho = self.rho if self.rho != GIVEN_RHO else float(inputs.get("rho", GIVEN_RHO))
+        sites = scatter_sites(centre, self.prior, rho, len(self.partition.columns), rng)
+        return {
+            "rho": np.array(GIVEN_RHO),
+            "shard_scores": np.zeros((len(self.partition.columns), len(gaps), self.k)),
+        } | sites
+
+    def untuned(self) -> None:
+        return None
+
+    def sweep(self, key: PRNGKeyArray, block: Block, tuning: None, clock: Clock) -> tuple[Values, None]:
+        if not self.swept:
+            return {}, None
+        X, gaps = block.values["X"], block.facts.get("X_gaps", 0)
+        (n, p), precision = X.shape, jnp.result_type(float)
+        data = split_columns(X if is_traced(X) else np.asarray(X), self.partition, gaps > 0)
+        empty = {
+            "loadings": jnp.zeros((0, p)),
+            "scores": jnp.zeros((n, 0)),
+            "delta": jnp.ones(0),
+            "delta_rate": jnp.ones(0),
+        }
+        sites = {
+            role: jnp.asarray(value, precision)
+            for role, value in (block.inputs | block.values).items()
+            if role != "X"
+        }
+        if self.rho == 1:
+            sites.pop("rho", None)
+        state = state_from_sites(sites if self.k else empty | sites, self.partition, self.prior, self.rho)
+        sampler = CovarianceSampler(self.prior, rho_mode(self.rho), gaps)
+        state = sampler.sweep(key, state, jax.tree.map(jnp.asarray, data), clock)
+        sites = sites_from_state(state, self.partition, self.prior, self.rho)
+        return {role: sites[role] for role in self.swept}, None

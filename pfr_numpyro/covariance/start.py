@@ -1,0 +1,95 @@
+"""Where the covariance's chains and its search for a mode start, and the bounds read from the data."""
+
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from pfr_numpyro.covariance.prior import CovariancePrior
+from pfr_numpyro.spectral.factor_analysis import Spectral, spectral_fit, varimax
+from pfr_numpyro.spectral.rank import SPARE_FACTORS
+
+# A sweep takes O(pk²) time.
+MOST_GROUPS = 256
+
+
+def largest_truncation(n: int, p: int) -> int:
+    """Beyond half the rows, factors would leave too little of the data to measure the noise by."""
+    return min((n - 1) // 2, p - 1)
+
+
+def fit_with_room(X: Float[np.ndarray, "n p"], prior: CovariancePrior) -> tuple[Spectral, int]:
+    """The start for an automatic truncation, and the most that this may come to.
+
+    A small group's factor takes no rows from the other columns, so heavy-tailed loadings can have more of
+    those than ``largest_truncation``. The published rule would keep every surplus one.
+    """
+    limit, most = largest_truncation(*X.shape), min(MOST_GROUPS, X.shape[1] // 2)
+    spectral = spectral_fit(X, limit)
+    suits_groups = prior.normal_probability < 1 and prior.redundancy_threshold is None
+    if suits_groups and spectral.mostly_groups and spectral.rank == limit < most:
+        spectral = spectral_fit(X, most)
+        limit = min(spectral.rank + SPARE_FACTORS, most)
+    return spectral, limit
+
+
+def noise_rate_floor(prior: CovariancePrior, spectral: Spectral) -> float:
+    """The least rate of the noise precisions. Columns that repeat would otherwise drive it towards zero."""
+    return max(prior.min_noise_rate, prior.relative_noise_rate * spectral.median_noise)
+
+
+def starting_sites(
+    spectral: Spectral, truncation: int, rng: np.random.Generator, *, sparse: bool = True
+) -> dict[str, np.ndarray]:
+    """Turn the clear factors to sparse or orthogonal axes, start the others weak, and fit τ to each."""
+    p, rank = len(spectral.mean), min(spectral.rank, truncation)
+    noise_scale = np.sqrt(spectral.noise_variance)
+    faint = 0.1 / math.sqrt(p) * noise_scale
+    loadings = faint * rng.standard_normal((truncation, p))
+    clear, scores = spectral.loadings[:rank], rng.standard_normal((len(spectral.scores), truncation))
+    rotation = varimax(clear) if sparse else np.linalg.eigh(clear @ clear.T)[1].T
+    loadings[:rank], scores[:, :rank] = rotation @ clear, spectral.scores[:, :rank] @ rotation.T
+    weak = spectral.loadings[rank:truncation]
+    loadings[rank : rank + len(weak)] += 0.3 * weak
+    # A small group's loadings are zero elsewhere, which would send τ to infinity.
+    squares = np.maximum(loadings**2, (faint / 10) ** 2)
+    tau = 1 / squares.mean(axis=1)
+    for _ in range(10):
+        tau = 1 / (4 * squares / (3 + tau[:, None] * squares)).mean(axis=1)
+    order = np.argsort(tau)
+    return {
+        "loadings": loadings[order],
+        "scores": scores[:, order],
+        "delta": np.exp(np.diff(np.log(tau[order]), prepend=0)),
+        "mean": spectral.mean,
+        "noise_precision": 1 / spectral.noise_variance,
+    }
+
+
+def scatter_sites(
+    centre: dict[str, np.ndarray],
+    prior: CovariancePrior,
+    rho: float | str,
+    n_shards: int,
+    rng: np.random.Generator,
+) -> dict[str, Any]:
+    """Every latent site for one chain, scattered around ``starting_sites`` by the posterior's spread."""
+    (k, p), n = centre["loadings"].shape, len(centre["scores"])
+    spread = 1 / math.sqrt(n + k)
+    sites: dict[str, Any] = centre | {
+        "loadings": (np.eye(k) + spread * rng.uniform(-1, 1, (k, k))) @ centre["loadings"],
+        "noise_precision": centre["noise_precision"] * rng.lognormal(0, 2 * spread, p),
+    }
+    if prior.delta_rate is None:
+        sites["delta_rate"] = np.array(prior.shapes(k)) / (1 + centre["delta"])
+    if prior.noise_rate is None:
+        sites["noise_rate"] = prior.min_noise_rate + 1 / centre["noise_precision"].mean()
+    if rho == "learn":
+        sites["rho"] = rng.uniform(0.3, 0.9)
+    if rho != 1:
+        # These shares add up to the spectral scores, from which the first sweep fills any gaps.
+        share = sites.get("rho", rho)
+        sites["scores"] = math.sqrt(share) * centre["scores"]
+        sites["shard_scores"] = math.sqrt(1 - share) * np.repeat(centre["scores"][None], n_shards, axis=0)
+    return sites

@@ -1,0 +1,151 @@
+"""The covariance sweep's data and state, and the maps between them and the NumPyro models' sites.
+
+These functions take NumPy or JAX arrays, and answer in kind.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from pfr_numpyro.covariance.prior import CovariancePrior
+from pfr_numpyro.covariance.shards import Partition
+
+
+class Columns(NamedTuple):
+    """Each shard's data. Gaps and padding hold zero. ``gap`` numbers a shard's gaps, and is -1 elsewhere."""
+
+    values: Float[Array, "*shard n width"]
+    squares: Float[Array, "*shard width"]
+    real: Float[Array, "*shard width"]
+    gap: Int[Array, "*shard n width"] | None
+
+
+class Shared(NamedTuple):
+    """What all shards hold alike. Factors from ``truncation`` on are switched off, with zero loadings.
+
+    The two settings of the prior that a fit may choose are here, so that they do not cause a compilation.
+    """
+
+    scores: Float[Array, "k n"]
+    log_tau: Float[Array, " k"]
+    delta_rate: Float[Array, " k"]
+    noise_rate: Float[Array, ""]
+    min_noise_rate: Float[Array, ""]
+    kind_probabilities: Float[Array, " 3"]
+    rho: Float[Array, ""]
+    truncation: Int[Array, ""]
+
+
+class Local(NamedTuple):
+    """What each shard holds for itself. Row 0 of ``coefficients`` is the mean, and the rest are loadings."""
+
+    coefficients: Float[Array, "*shard k+1 width"]
+    noise_precision: Float[Array, "*shard width"]
+    scores: Float[Array, "*shard k n"] | None
+
+
+class CovarianceState(NamedTuple):
+    shared: Shared
+    local: Local
+
+
+def gap_capacity(missing: np.ndarray, partition: Partition) -> int:
+    """Room for any shard's gaps. It is rounded up, so that similar data share a compiled program."""
+    most = int(partition.split(missing.sum(axis=0), 0).sum(axis=1).max())
+    if not most:
+        return 0
+    capacity = len(missing) * partition.columns.shape[1]
+    while capacity >= 4 * most and capacity > 2**14:
+        capacity = -(-capacity // 4)
+    return capacity
+
+
+def split_columns(X: Float[Any, "n p"], partition: Partition, has_gaps: bool) -> Columns:
+    """The sweep's data. ``has_gaps`` says whether X may hold NaN."""
+    xp = X.__array_namespace__()
+    values, gap = partition.split(X), None
+    if has_gaps:
+        missing = xp.isnan(values)
+        order = xp.cumsum(missing.reshape(len(values), -1), axis=1, dtype=xp.int32).reshape(values.shape)
+        values, gap = xp.where(missing, 0, values), xp.where(missing, order - 1, -1)
+    return Columns(values, (values**2).sum(axis=1), xp.asarray(partition.real, dtype=values.dtype), gap)
+
+
+def state_from_sites(
+    sites: Mapping[str, Any], partition: Partition, prior: CovariancePrior, rho: float | str = 1.0
+) -> CovarianceState:
+    """The state for the site values of ``mgps`` or ``divide_and_conquer``, with all factors switched on."""
+    loadings = sites["loadings"]
+    xp, dtype = loadings.__array_namespace__(), loadings.dtype
+
+    def site_or_fixed(name: str, fixed: Any, shape: tuple[int, ...] = ()) -> Any:
+        return xp.broadcast_to(xp.asarray(sites.get(name, fixed), dtype=dtype), shape)
+
+    own_scores = None
+    if rho != 1:
+        empty_shards = len(partition.columns) - len(sites["shard_scores"])
+        own_scores = xp.pad(xp.swapaxes(sites["shard_scores"], 1, 2), ((0, empty_shards), (0, 0), (0, 0)))
+    shared = Shared(
+        sites["scores"].T,
+        xp.cumsum(xp.log(sites["delta"])),
+        site_or_fixed("delta_rate", prior.delta_rate, (len(loadings),)),
+        site_or_fixed("noise_rate", prior.noise_rate),
+        xp.asarray(prior.min_noise_rate, dtype=dtype),
+        xp.asarray(prior.kind_probabilities, dtype=dtype),
+        site_or_fixed("rho", rho),
+        xp.asarray(len(loadings), dtype=xp.int32),
+    )
+    coefficients = partition.split(xp.concatenate([sites["mean"][None], loadings]))
+    return CovarianceState(
+        shared, Local(coefficients, partition.split(sites["noise_precision"], 1.0), own_scores)
+    )
+
+
+def sites_from_state(
+    state: CovarianceState, partition: Partition, prior: CovariancePrior, rho: float | str = 1.0
+) -> dict[str, Any]:
+    """Undo ``state_from_sites``: the value of every latent site."""
+    shared, local = state
+    xp = shared.log_tau.__array_namespace__()
+    coefficients = partition.merge(local.coefficients)
+    sites = {
+        "delta": xp.exp(xp.diff(shared.log_tau, prepend=0.0)),
+        "loadings": coefficients[1:],
+        "mean": coefficients[0],
+        "noise_precision": partition.merge(local.noise_precision),
+        "scores": shared.scores.T,
+    }
+    if prior.delta_rate is None:
+        sites["delta_rate"] = shared.delta_rate
+    if prior.noise_rate is None:
+        sites["noise_rate"] = shared.noise_rate
+    if rho == "learn":
+        sites["rho"] = shared.rho
+    if local.scores is not None:
+        sites["shard_scores"] = xp.swapaxes(local.scores[: partition.real.any(axis=1).sum()], 1, 2)
+    return sites
+
+
+def enlarge(state: CovarianceState, size: int) -> CovarianceState:
+    """The same state in a buffer of ``size`` factors, the new ones switched off."""
+    shared, local = state
+    extra = size - len(shared.log_tau)
+
+    def pad(array: Any, axis: int, value: float = 0) -> Any:
+        widths = [(0, extra * (index == axis)) for index in range(array.ndim)]
+        return array.__array_namespace__().pad(array, widths, constant_values=value)
+
+    return CovarianceState(
+        shared._replace(
+            scores=pad(shared.scores, 0),
+            log_tau=pad(shared.log_tau, 0),
+            delta_rate=pad(shared.delta_rate, 0, 1),
+        ),
+        local._replace(
+            coefficients=pad(local.coefficients, 1),
+            scores=None if local.scores is None else pad(local.scores, 1),
+        ),
+    )

@@ -1,1 +1,0 @@
-"""``GibbsWithinHMC``: the estimators' sweeps inside users' own NumPyro models."""

@@ -1,0 +1,1 @@
+"""The NumPyro machinery that every family shares: model blocks and ``GibbsWithinHMC``."""

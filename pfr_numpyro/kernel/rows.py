@@ -1,0 +1,102 @@
+"""The rows of X under a factor model: given their scores, with the scores integrated out, or new."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jaxtyping import Float
+
+from pfr_numpyro.kernel.arguments import count_gaps, gap_positions, is_gap, is_traced
+from pfr_numpyro.kernel.blocks import Block
+
+
+def sample_scores(block: Block, n_factors: int) -> Float[Array, "n k"]:
+    if not n_factors:
+        return jnp.zeros((block.plates["row"].size, 0))
+    return block.sample("scores", dist.Normal(), "row", "factor")
+
+
+def observe_given_scores(
+    block: Block, X: Any, expected: Float[Array, "n p"], noise_sd: Float[Array, " p"]
+) -> Float[Array, "n p"]:
+    """The site "X", with its gaps integrated out."""
+    fn = dist.Normal(expected, noise_sd)
+    if X is not None and count_gaps(block, "X", X):
+        fn = fn.mask(~is_gap(X))
+    return block.sample("X", fn, "row", "feature", obs=X)
+
+
+def impute_given_scores(
+    block: Block, X: Any, expected: Float[Array, "n p"], noise_sd: Float[Array, " p"]
+) -> Float[Array, "n p"]:
+    """The sites "X" and, for its gaps, "X_missing". Returns X with the gaps filled."""
+    observed, count = observe_given_scores(block, X, expected, noise_sd), count_gaps(block, "X", X)
+    if not count:
+        return observed
+    rows, columns = gap_positions(X, count)
+    return _fill(block, observed, (rows, columns), dist.Normal(expected[rows, columns], noise_sd[columns]))
+
+
+def observe_without_scores(
+    block: Block,
+    X: Any,
+    mean: Float[Array, " p"],
+    loadings: Float[Array, "p k"],
+    noise_sd: Float[Array, " p"],
+) -> Float[Array, "n p"]:
+    """The same sites with the scores integrated out. The density of "X" then covers "X_missing" too."""
+    if X is not None and (count := count_gaps(block, "X", X)):
+        X = _fill(block, X, gap_positions(X, count), dist.Normal().mask(False))
+    return block.sample("X", _row_distribution(mean, loadings, noise_sd), "row", "feature", obs=X)
+
+
+def draw_new_rows(
+    block: Block,
+    X: Any,
+    mean: Float[Array, " p"],
+    loadings: Float[Array, "p k"],
+    noise_sd: Float[Array, " p"],
+) -> tuple[Float[Array, "n p"], Float[Array, "n k"]]:
+    """X with its gaps filled, and its scores, both drawn given what these rows show.
+
+    They are no sample sites, so ``Predictive`` cannot put the training rows' draws in their place.
+    """
+    X = block.sample("X", _row_distribution(mean, loadings, noise_sd), "row", "feature", obs=X)
+    (n, p), k = X.shape, loadings.shape[1]
+    # The posterior mean for data and a prior that are both perturbed by their own noise is a posterior draw.
+    scores, noise = jnp.split(jax.random.normal(prediction_key(), (n, k + p)), [k], axis=1)
+    gaps, weights = is_gap(X), loadings.T / noise_sd**2
+    linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ weights.T
+    if not is_traced(gaps) and not gaps.any():
+        return X, jnp.linalg.solve(jnp.eye(k) + weights @ loadings, linear.T).T
+
+    def solve_row(row: tuple[Array, Array]) -> Array:
+        return jnp.linalg.solve(jnp.eye(k) + jnp.where(row[0], 0, weights) @ loadings, row[1])
+
+    if k:
+        scores = jax.lax.map(solve_row, (gaps, linear), batch_size=min(n, 32))
+    filled = jnp.where(gaps, mean + scores @ loadings.T + noise_sd * noise, X)
+    return block.record("X_filled", filled, "row", "feature"), scores
+
+
+def prediction_key() -> Array:
+    key = numpyro.prng_key()
+    if key is None:
+        raise ValueError("Under mask(False), as in Predictive, this model draws new rows, and needs a seed.")
+    return key
+
+
+def _row_distribution(
+    mean: Float[Array, " p"], loadings: Float[Array, "p k"], noise_sd: Float[Array, " p"]
+) -> dist.Distribution:
+    if not loadings.shape[1]:
+        return dist.Normal(mean, noise_sd).to_event(1)
+    return dist.LowRankMultivariateNormal(mean, loadings, noise_sd**2)
+
+
+def _fill(block: Block, X: Any, positions: tuple[Any, ...], fn: dist.Distribution) -> Float[Array, "n p"]:
+    block.dimensions(gap=len(positions[0]))
+    return jnp.asarray(X).at[positions].set(block.sample("X_missing", fn, "gap"))

@@ -1,1 +1,0 @@
-"""What is computed from draws, and the file that holds them."""

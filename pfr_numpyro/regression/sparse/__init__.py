@@ -1,0 +1,1 @@
+"""Partial factor regression with point masses at zero, for variable selection."""

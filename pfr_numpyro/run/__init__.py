@@ -1,0 +1,1 @@
+"""What drives a sweep: schedules, the chain runner, stores, checkpoints, devices and convergence."""

@@ -1,0 +1,225 @@
+"""The chain runner: one compiled program per shape, run in chunks, on every core."""
+
+import itertools
+import operator
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Int
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
+from tqdm import TqdmWarning
+
+from pfr_numpyro.core.random import fast_key
+from pfr_numpyro.core.sampler import Clock, Sampler
+from pfr_numpyro.errors import SamplingError
+from pfr_numpyro.run.mesh import Layout, fetch
+from pfr_numpyro.run.schedule import CHUNK_DRAWS, Chunk, Schedule
+from pfr_numpyro.run.stores import Job, Store, open_store
+
+# In a notebook without widgets, tqdm falls back to a bar of text, and warns of it on import.
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm
+
+
+class Run(NamedTuple):
+    """Draws as (chain, draw, ...), snapshots as (chain, snapshot, ...), and each chain's last state."""
+
+    draws: dict[str, np.ndarray]
+    snapshots: dict[str, np.ndarray]
+    states: list[Any]
+
+
+@contextmanager
+def numerics(dtype: str) -> Iterator[None]:
+    """Compute in ``dtype`` with full-precision products, in this thread and block only."""
+    # Only an accelerator's float32 products lose digits. On a CPU, asking for more precision gains
+    # none, and makes matrix-vector products ten times slower.
+    reduced = dtype == "float32" and jax.default_backend() != "cpu"
+    with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest" if reduced else None):
+        yield
+
+
+def _advance(
+    sampler: Sampler, key_data: Array, state: Any, data: Any, counts: Int[Array, "4"]
+) -> tuple[Any, dict[str, Array], dict[str, Array]]:
+    """Run one chunk. A sweep's key depends on its index alone, so chunking never changes a draw."""
+    first_sweep, num_sweeps, thinning, num_warmup = counts
+    key = fast_key(key_data)
+
+    def step(index: Array, carry: tuple[Any, dict[str, Array]]) -> tuple[Any, dict[str, Array]]:
+        state, kept = carry
+        clock = Clock(first_sweep + index, num_warmup)
+        state = sampler.sweep(jax.random.fold_in(key, clock.sweep), state, data, clock)
+        draw = sampler.record(state, data)
+        return state, {name: kept[name].at[index // thinning].set(draw[name]) for name in kept}
+
+    shapes = jax.eval_shape(sampler.record, state, data)
+    empty = {name: jnp.zeros((CHUNK_DRAWS, *like.shape), like.dtype) for name, like in shapes.items()}
+    state, kept = lax.fori_loop(0, num_sweeps, step, (state, empty))
+    return state, kept, sampler.snapshot(state, data)
+
+
+@partial(jax.jit, static_argnums=0)
+def advance(sampler: Sampler, keys: Array, states: Any, data: Any, counts: Int[Array, "4"]) -> Any:
+    """Run one chunk of a group of chains, which is vectorised if it has more than one."""
+    if len(keys) > 1:
+        return jax.vmap(partial(_advance, sampler), (0, 0, None, None))(keys, states, data, counts)
+    result = _advance(sampler, keys[0], jax.tree.map(lambda leaf: leaf[0], states), data, counts)
+    return jax.tree.map(lambda leaf: leaf[None], result)
+
+
+def run_chains(
+    sampler: Sampler,
+    data: Any,
+    states: Sequence[Any],
+    seed: np.random.SeedSequence,
+    schedule: Schedule,
+    *,
+    progress_bar: bool | None = None,
+    vectorize: bool | None = None,
+    layout: Layout | None = None,
+) -> Run:
+    """Run one chain from each of ``states``, in the precision of the surrounding ``numerics`` block.
+
+    On a CPU the chains run on a thread each, as far as there are cores; on an accelerator they are
+    vectorised. ``progress_bar=None`` shows a bar in terminals and notebooks only.
+
+    With a ``layout`` the data and states are split over its mesh, and groups of chains take turns, so
+    that all devices meet the collectives in one order. Every process then gets the whole run.
+
+    Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
+    """
+    data = jax.tree.map(jnp.asarray, data) if layout is None else layout.place_data(data)
+    device = jax.device_put(np.int32(0)).device
+    if vectorize is None:
+        vectorize = device.platform != "cpu"
+    chains = range(len(states))
+    groups = [chains] if vectorize else [chains[chain : chain + 1] for chain in chains]
+    keys = seed.generate_state(2 * len(chains)).reshape(-1, 2)
+    counts = {"draws": schedule.num_samples, "snapshots": len(schedule.snapshot_draws)}
+    kept = {
+        (kind, name): jax.ShapeDtypeStruct((len(chains), counts[kind], *like.shape), like.dtype)
+        for kind, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
+        for name, like in jax.eval_shape(keep, states[0], data).items()
+    }
+    job = Job(
+        sampler, data, states, keys, schedule, groups, layout, kept, jnp.result_type(float).name, device
+    )
+    with closing(open_store(job)) as store:
+        last_states = _run_groups(job, store, progress_bar)
+        arrays = store.arrays()
+    draws, snapshots = ({name: arrays[of, name] for of, name in arrays if of == kind} for kind in counts)
+    return Run(draws, snapshots, last_states)
+
+
+def count_workers(job: Job) -> int:
+    """How many groups of chains run at once."""
+    return min(len(job.groups), cpu_count()) if job.layout is None else 1
+
+
+def chunk_arguments(job: Job, group: range, state: Any, chunk: Chunk) -> tuple[Any, ...]:
+    """The arguments of ``advance``."""
+    counts = [chunk.first_sweep, chunk.num_sweeps, job.schedule.thinning, job.schedule.num_warmup]
+    return job.sampler, job.keys[group.start : group.stop], state, job.data, np.array(counts, np.int32)
+
+
+def first_state(job: Job, group: range) -> Any:
+    """The group's starting states, stacked."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *job.states[group.start : group.stop])
+
+
+def working_memory(job: Job) -> int:
+    """Bytes that the sweeps take on a device, by the compiler's count. Kept draws come on top."""
+    with numerics(job.dtype), jax.default_device(job.device):
+        state = _place(job, first_state(job, job.groups[0]))
+        arguments = chunk_arguments(job, job.groups[0], state, next(job.schedule.chunks()))
+        sizes: Any = advance.lower(*arguments).compile().memory_analysis()
+    each = sizes.temp_size_in_bytes + 2 * sizes.output_size_in_bytes
+    return sizes.argument_size_in_bytes + count_workers(job) * each
+
+
+def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
+    """Each chain's last state. If one group fails or the caller is interrupted, all stop after a chunk."""
+    total = len(job.states) * job.schedule.num_sweeps
+    workers = count_workers(job)
+    if progress_bar is None and type(sys.stderr).__module__.startswith("ipykernel"):
+        progress_bar = True
+    cancelled, stopped = threading.Event(), threading.Event()
+
+    def run_group(group: range) -> list[Any]:
+        if stopped.is_set():
+            return []
+        try:
+            # A new thread starts with none of JAX's scoped settings.
+            with numerics(job.dtype), jax.default_device(job.device):
+                return _run_group(job, group, store, bar, cancelled)
+        except BaseException:
+            stopped.set()
+            raise
+
+    with (
+        tqdm(total=total, unit="sweep", disable=None if progress_bar is None else not progress_bar) as bar,
+        threadpool_limits(max(1, cpu_count() // workers), "blas"),
+        ThreadPoolExecutor(workers) as pool,
+    ):
+        try:
+            futures = [pool.submit(run_group, group) for group in job.groups]
+            for finished in as_completed(futures):
+                finished.result()
+        finally:
+            cancelled.set()
+    return [state for future in futures for state in future.result()]
+
+
+def _run_group(job: Job, group: range, store: Store, bar: tqdm, cancelled: threading.Event) -> list[Any]:
+    done, state = store.resume(group, first_state(job, group))
+    state = _place(job, state)
+    chunks = job.schedule.chunks()
+    bar.update(sum(chunk.num_sweeps for chunk in itertools.islice(chunks, done)) * len(group))
+    for number, chunk in enumerate(chunks, done + 1):
+        state, kept, snapshot = advance(*chunk_arguments(job, group, state, chunk))
+        _keep(store, group, chunk, job.schedule, fetch(kept), snapshot)
+        bar.update(chunk.num_sweeps * len(group))
+        last = chunk.first_sweep + chunk.num_sweeps == job.schedule.num_sweeps
+        if store.after_chunk(group, number, state, last=last, stop=cancelled.is_set()):
+            raise InterruptedError("The run was stopped before its end.")
+    state = fetch(state)
+    return [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
+
+
+def _place(job: Job, state: Any) -> Any:
+    return state if job.layout is None else job.layout.place_states(state)
+
+
+def _keep(
+    store: Store,
+    group: range,
+    chunk: Chunk,
+    schedule: Schedule,
+    kept: dict[str, np.ndarray],
+    snapshot: dict[str, Array],
+) -> None:
+    """Check a chunk's output, and store what the schedule keeps."""
+    for name, values in kept.items():
+        if not np.isfinite(values[:, : len(chunk.draws) or None]).all():
+            raise SamplingError(
+                f"A chain reached a non-finite {name} by sweep {chunk.first_sweep + chunk.num_sweeps}. "
+                'Use dtype="float64" and prior="default", and look for columns that nearly repeat.'
+            )
+        if chunk.draws:
+            store.write(("draws", name), group, chunk.draws.start, values[:, : len(chunk.draws)])
+    if chunk.draws and chunk.draws[-1] in schedule.snapshot_draws:
+        position = schedule.snapshot_draws.index(chunk.draws[-1])
+        for name, values in fetch(snapshot).items():
+            store.write(("snapshots", name), group, position, values[:, None])
