@@ -19,7 +19,7 @@ from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.run import checkpoints as disk
 from pfr_numpyro.run import runner
 from pfr_numpyro.run.checkpoints import checkpoints
-from pfr_numpyro.run.runner import Schedule, numerics, run_chains
+from pfr_numpyro.run.runner import Schedule, make_job, numerics, run_chains
 from pfr_numpyro.run.stores import first_job
 
 SCHEDULE = Schedule(num_warmup=60, num_samples=70, thinning=2, num_snapshots=4)
@@ -43,7 +43,9 @@ class Walk:
 def walk(schedule=SCHEDULE, seed=0, data=(1.0, 2.0), **options):
     states = [{"x": np.full(len(data), float(chain)), "step": np.float64(1)} for chain in range(3)]
     with numerics("float64"):
-        return run_chains(Walk(), np.array(data), states, np.random.SeedSequence(seed), schedule, **options)
+        return run_chains(
+            make_job(Walk(), np.array(data), states, np.random.SeedSequence(seed), schedule, **options)
+        )
 
 
 def assert_same(run, expected):
@@ -154,7 +156,7 @@ def test_chains_run_on_the_caller_s_default_device():
     script = """
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
-from pfr_numpyro.inference import runner
+from pfr_numpyro.run import runner
 from tests.test_checkpoints import walk
 advance, used = runner.advance, set()
 def watch(*arguments):

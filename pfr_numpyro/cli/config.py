@@ -100,14 +100,14 @@ class EstimatorArguments(Section):
 
 
 class RegressionArguments(EstimatorArguments):
-    prior_name = "pfr_numpyro.priors.regression:RegressionPrior"
+    prior_name = "pfr_numpyro:RegressionPrior"
 
     expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
     sparse: bool | None = None
 
 
 class CovarianceArguments(EstimatorArguments):
-    prior_name = "pfr_numpyro.priors.covariance:CovariancePrior"
+    prior_name = "pfr_numpyro:CovariancePrior"
 
     method: Literal["gibbs", "map"] | None = None
     max_draws_gib: Annotated[float, Field(gt=0)] | None = None

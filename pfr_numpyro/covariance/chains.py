@@ -28,7 +28,7 @@ from pfr_numpyro.covariance.state import (
 from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.mesh import Layout, from_first_process, require_same_input, shard_mesh
-from pfr_numpyro.run.runner import Run, run_chains
+from pfr_numpyro.run.runner import Run, make_job, run_chains
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 from pfr_numpyro.spectral.rank import SPARE_FACTORS
@@ -208,6 +208,4 @@ class CovarianceRunner:
 
     def _run(self, states: list[CovarianceState], schedule: Schedule) -> Run:
         seed, bar = self.seed.spawn(1)[0], self.job.progress_bar
-        return run_chains(
-            self.sampler, self.data, states, seed, schedule, progress_bar=bar, layout=self.layout
-        )
+        return run_chains(make_job(self.sampler, self.data, states, seed, schedule, layout=self.layout), bar)

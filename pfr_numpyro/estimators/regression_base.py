@@ -25,7 +25,7 @@ from pfr_numpyro.regression.sparse.prior import SparsePrior
 from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import interval_tails, summarize
-from pfr_numpyro.run.runner import Run, numerics, run_chains
+from pfr_numpyro.run.runner import Run, make_job, numerics, run_chains
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.spectral.rank import refuse_improper
 
@@ -109,7 +109,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         def run_from(states: Sequence[Any], schedule: Schedule) -> Run:
             with numerics(self.dtype):
                 return run_chains(
-                    sampler, inputs, states, seed.spawn(1)[0], schedule, progress_bar=self.progress_bar
+                    make_job(sampler, inputs, states, seed.spawn(1)[0], schedule), self.progress_bar
                 )
 
         least, most = (

@@ -79,26 +79,21 @@ def advance(sampler: Sampler, keys: Array, states: Any, data: Any, counts: Int[A
     return jax.tree.map(lambda leaf: leaf[None], result)
 
 
-def run_chains(
+def make_job(
     sampler: Sampler,
     data: Any,
     states: Sequence[Any],
     seed: np.random.SeedSequence,
     schedule: Schedule,
     *,
-    progress_bar: bool | None = None,
     vectorize: bool | None = None,
     layout: Layout | None = None,
-) -> Run:
-    """Run one chain from each of ``states``, in the precision of the surrounding ``numerics`` block.
+) -> Job:
+    """One chain from each of ``states``, in the precision of the surrounding ``numerics`` block.
 
     On a CPU the chains run on a thread each, as far as there are cores; on an accelerator they are
-    vectorised. ``progress_bar=None`` shows a bar in terminals and notebooks only.
-
-    With a ``layout`` the data and states are split over its mesh, and groups of chains take turns, so
-    that all devices meet the collectives in one order. Every process then gets the whole run.
-
-    Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
+    vectorised. With a ``layout`` the data and states are split over its mesh, and groups of chains take
+    turns, so that all devices meet the collectives in one order.
     """
     data = jax.tree.map(jnp.asarray, data) if layout is None else layout.place_data(data)
     device = jax.device_put(np.int32(0)).device
@@ -113,13 +108,20 @@ def run_chains(
         for kind, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
         for name, like in jax.eval_shape(keep, states[0], data).items()
     }
-    job = Job(
-        sampler, data, states, keys, schedule, groups, layout, kept, jnp.result_type(float).name, device
-    )
+    dtype = jnp.result_type(float).name
+    return Job(sampler, data, states, keys, schedule, groups, layout, kept, dtype, device)
+
+
+def run_chains(job: Job, progress_bar: bool | None = None) -> Run:
+    """``progress_bar=None`` shows a bar in terminals and notebooks only. Every process gets the whole run.
+
+    Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
+    """
     with closing(open_store(job)) as store:
         last_states = _run_groups(job, store, progress_bar)
         arrays = store.arrays()
-    draws, snapshots = ({name: arrays[of, name] for of, name in arrays if of == kind} for kind in counts)
+    kinds = ("draws", "snapshots")
+    draws, snapshots = ({name: arrays[of, name] for of, name in arrays if of == kind} for kind in kinds)
     return Run(draws, snapshots, last_states)
 
 

@@ -56,10 +56,10 @@ def regroup(
         return cluster_log_prior(clusters) - len(state.psi) * log_total + effects
 
     odds = log_weights[:-1] + grouping.log_overlap
-    clusters, loadings = lax.cond(
+    clusters, loadings = stream.cond(
         stream.uniform() < max(CHEAP_LOADINGS / state.loadings.size, LEAST_CLUSTER_MOVES),
         lambda: move_clusters(stream, grouping.clusters, state.loadings, terms, odds, log_prior),
-        lambda: (grouping.clusters, state.loadings),
+        (grouping.clusters, state.loadings),
     )
 
     lone_terms = terms.precision, terms.cross * terms.noise_precision, terms.variance, terms.place
