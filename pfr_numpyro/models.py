@@ -1,4 +1,4 @@
-"""NumPyro model functions: the one statement of each prior and likelihood."""
+"""The NumPyro model functions. Each is stated in its family's folder."""
 
 from pfr_numpyro.covariance.model import divide_and_conquer as divide_and_conquer
 from pfr_numpyro.covariance.model import mgps as mgps
@@ -7,5 +7,5 @@ from pfr_numpyro.kernel.distributions import StrawdermanBerger as StrawdermanBer
 from pfr_numpyro.kernel.shrinkage import horseshoe as horseshoe
 from pfr_numpyro.kernel.shrinkage import point_mass as point_mass
 from pfr_numpyro.regression.model import partial_factor as partial_factor
-from pfr_numpyro.regression.sparse.model import sparse_partial_factor as sparse_partial_factor
+from pfr_numpyro.regression.model import sparse_partial_factor as sparse_partial_factor
 from pfr_numpyro.spectral.rank import choose_n_factors as choose_n_factors

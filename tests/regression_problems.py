@@ -1,150 +1,178 @@
 """Tiny regressions drawn from the NumPyro model, for the invariance test."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from pfr_numpyro import models
-from pfr_numpyro.core.random import open_uniform
+from pfr_numpyro import RegressionPrior, models
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.regression.marginal import integrate_scores
-from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.probit import signed_normal
-from pfr_numpyro.regression.sites import state_from_sites
-from pfr_numpyro.regression.state import RegressionData, effects, factor_target, predictors, response
-from pfr_numpyro.regression.sweep import RegressionSampler
-from tests.invariance import PROBLEMS, measure_drift
+from pfr_numpyro.core.stream import with_stream
+from pfr_numpyro.regression.coefficients import with_fixed_grams
+from pfr_numpyro.regression.factors import FactorData
+from pfr_numpyro.regression.state import RegressionData, ResponseData, factor_target, integrate_scores
+from pfr_numpyro.regression.variants import sampler_type
+from tests.invariance import Invariance
 
 # Products of untruncated Cauchy scales reach 1e15 among this many problems, where no float64 sampler
 # can work. Those few problems are left unmoved, which the data alone decide, so invariance holds.
 LARGEST_DATUM = 1e5
+# What stands in a row of weight zero, where no sweep may notice it.
+JUNK = 40.0
+
+
+def wrap(owner, name, faulty):
+    """A fault that calls ``faulty(flag, original, *arguments)`` in place of a function."""
+    original = getattr(owner, name)
+    return lambda on: mock.patch.object(owner, name, lambda *args: faulty(on, original, *args))
 
 
 @dataclass(frozen=True)
 class Problem:
+    """With ``weighted``, row 1 has no response, the last row is padding, and no two weights are alike."""
+
     family: str = "default"
-    n: int = 4
+    n: int = 5
     p: int = 3
     k: int = 2
     spare_factors: int = 0
     floor: float = 0.0
-    binary: bool = False
+    kind: str = "continuous"
     gaps: bool = False
+    weighted: bool = True
+    faults: dict = field(default_factory=dict)
+
+    sparse = False
 
     @property
     def prior(self):
-        return replace(RegressionPrior.resolve(self.family, binary=self.binary), location_scale=1.5)
+        return replace(RegressionPrior.resolve(self.family), location_scale=1.5)
+
+    @property
+    def template(self):
+        """The X from which a term reads its fixed scales."""
+        return np.random.default_rng(0).normal(size=(self.n, self.p)) * np.geomspace(0.5, 2, self.p)
+
+    @cached_property
+    def invariance(self):
+        return Invariance(self.simulate, self.sweep, self.statistics, self.faults)
+
+    def sampler(self, k, **options):
+        return sampler_type(self.prior, self.sparse).build(self.prior, self.kind, self.p, k, **options)
+
+    @property
+    def weights(self):
+        rows = np.arange(self.n)
+        if not self.weighted:
+            return np.ones(self.n), 1.0 * (rows != 1)
+        x_weights = np.resize([0.25, 1.0, 4.0, 0.5], self.n) * (rows < self.n - 1)
+        return x_weights, np.resize([3.0, 0.0, 0.3, 1.0], self.n) * (x_weights > 0)
 
     def sample_sites(self, key, model, **settings):
-        """The sites of ``model``, with a probit's latent response as "y", and what is observed of them."""
-        model_key, latent_key = jax.random.split(key)
+        """The model's sites with their rows rescaled by the weights, y's mean, and what is observed."""
+        model_key, y_key = jax.random.split(key)
         n, p, rng = self.n, self.p, np.random.default_rng(0)
         covariates, offset = rng.normal(size=(n, 1)), rng.normal(size=n)
-        model = handlers.uncondition(handlers.seed(model, model_key))
-        settings |= {"prior": self.prior, "noise_floor": self.floor, "binary": self.binary}
+        settings |= {"prior": self.prior, "noise_floor": self.floor, "binary": self.kind == "binary"}
+        model = partial(model, self.template, None, self.k, offset, covariates=covariates, **settings)
         with handlers.trace() as trace:
-            result = model(np.zeros((n, p)), None, self.k, offset, covariates=covariates, **settings)
-        sites = {name: site["value"] for name, site in trace.items()}
-        y = 2.0 * sites["y"] - 1 if self.binary else sites["y"]
-        X_gaps = np.eye(n, p, dtype=bool) | np.eye(n, p, 1, dtype=bool)
-        X_gaps, y_gaps = X_gaps & self.gaps, (np.arange(n) == 1) & self.gaps
-        data = RegressionData(
-            jnp.where(X_gaps, 0, sites["X"]),
-            jnp.where(y_gaps, 0, y),
-            jnp.column_stack([np.ones(n), covariates]),
-            jnp.asarray(offset),
-            jnp.asarray(self.floor),
-            jnp.asarray(self.k),
-            *((jnp.asarray(X_gaps), jnp.asarray(y_gaps)) if self.gaps else ()),
-        )
-        if self.binary:
-            sites["y"] = signed_normal(open_uniform(latent_key, (n,)), result.mean, sites["sigma"], y)
-        return sites, data
+            fit = handlers.uncondition(handlers.seed(model, model_key))()
+        sites = {name: site["value"] for name, site in trace.items() if site["type"] == "sample"}
+
+        x_weights, y_weights = self.weights
+        x_sd, y_sd = (np.where(each > 0, each, 1) ** -0.5 for each in self.weights)
+        sites["X"] = jnp.where(x_weights[:, None] > 0, fit.x_mean + (sites["X"] - fit.x_mean) * x_sd[:, None], JUNK)
+        if self.k:
+            sites["scores"] = sites["scores"] * x_sd[:, None]
+        mean, likelihood = handlers.substitute(model, sites)().mean, self.sampler(self.k).likelihood
+        y = likelihood.encode(likelihood.distribution(mean, sites["sigma"] * y_sd).sample(y_key))
+
+        gaps = (np.eye(n, p, dtype=bool) | np.eye(n, p, 1, dtype=bool)) & self.gaps
+        factors = FactorData(jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k)
+        y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
+        response = ResponseData(y, y_weights, np.column_stack([np.ones(n), covariates]), offset, {})
+        return sites, mean, jax.tree.map(jnp.asarray, RegressionData(factors, response))
 
     def simulate(self, key):
-        sites, data = self.sample_sites(key, models.partial_factor)
-        state = state_from_sites(sites, data, self.prior, self.binary)
-        if self.binary:
-            state = state._replace(latent_y=sites["y"])
+        site_key, latent_key = jax.random.split(key)
+        (sites, mean, data), sampler = self.sample_sites(site_key, models.partial_factor), self.sampler(self.k)
+        for term in sampler.terms:
+            if term.read_local_scales is not None:
+                sites[term.local_site] = jnp.asarray(term.read_local_scales(self.template))
+        state = with_stream(sampler.from_sites, latent_key, sites, data, mean)
+        data = with_fixed_grams(sampler, data, [term.local_scale for term in state.response.terms])
         return self._pad(state), data
 
     def _pad(self, state):
         """Room for factors that are not in use, as the estimator leaves it."""
-        fills = {
-            "scores": 1.0,
-            "loadings": 0.0,
-            "theta": 0.0,
-            "theta_local_scale": 0.9,
-            "loading_local_scale": 1.0,
-        }
-        fills["loading_scale"] = state.loading_scale[:1]
-        for name, fill in fills.items():
-            if self.spare_factors and (value := getattr(state, name)) is not None:
-                spare = jnp.full((self.spare_factors, *value.shape[1:]), fill)
-                state = state._replace(**{name: jnp.concatenate([value, spare])})
-        return state
 
-    def sweep(self, key, state, data):
-        moved = RegressionSampler(self.prior, self.binary).sweep(key, state, data, Clock(0, 0))
-        workable = jnp.maximum(abs(data.X).max(), abs(data.y).max()) < LARGEST_DATUM
+        def pad(values, fill):
+            if values is None or not (self.spare_factors and values.ndim):
+                return values
+            return jnp.concatenate([values, jnp.full((self.spare_factors, *values.shape[1:]), fill)])
+
+        (factors, response), fills = state, {"scores": 1.0, "loadings": 0.0, "loading_scale": 0.5, "loading_prior": 1.0}
+        factors = factors._replace(**{name: pad(getattr(factors, name), fill) for name, fill in fills.items()})
+        direct, (theta, scale, local), *others = response.terms
+        theta = direct._make([pad(theta, 0.0), scale, pad(local, 0.9)])
+        return state._replace(factors=factors, response=response._replace(terms=(direct, theta, *others)))
+
+    def unless_extreme(self, moved, state, data):
+        workable = jnp.maximum(abs(data.factors.X).max(), abs(data.response.y).max()) < LARGEST_DATUM
         return jax.tree.map(lambda new, old: jnp.where(workable, new, old), moved, state)
 
+    def sweep(self, key, state, data):
+        moved = self.sampler(self.k + self.spare_factors).sweep(key, state, data, Clock(0, 0))
+        return self.unless_extreme(moved, state, data)
+
     def statistics(self, state, data):
-        theta_star, gamma = effects(state, self.prior)
-        marginal = integrate_scores(state.loadings, state.psi, state.x_mean, theta_star, gamma)
-        X, k, sigma = predictors(state, data), self.k, state.scales["sigma"]
-        y_residuals = (factor_target(state, data, gamma) - theta_star @ state.scores) / sigma
-        x_residuals = (X - state.x_mean - state.scores.T @ state.loadings) / state.psi
+        (factors, response), k, sampler = state, self.k, self.sampler(self.k + self.spare_factors)
+        theta_star, gamma = effects = sampler.effects(state)
+        x_roots, y_roots = np.sqrt(self.weights)
+        X, y, scores = factors.predictors(data.factors), response.working_y(data.response), factors.scores * x_roots
+        y_residuals = (factor_target(state, data, gamma) - theta_star @ factors.scores) * y_roots / response.sigma
+        x_residuals = (X - factors.x_mean - factors.scores.T @ factors.loadings) * x_roots[:, None] / factors.psi
         result = {
-            **{name: jnp.log(scale) for name, scale in state.scales.items()},
-            "psi": jnp.log(state.psi),
-            "direct_local_scale": jnp.log(state.direct_local_scale),
-            "direct": state.direct,
-            "unit_direct": state.direct / state.direct_local_scale / state.scales["direct_scale"],
-            "local_scale_by_column_size": jnp.log(state.direct_local_scale) * jnp.log(X.std(0)),
-            "x_mean": state.x_mean,
-            "alpha": state.alpha,
-            "beta": marginal.beta,
+            "sigma": jnp.log(response.sigma),
+            "psi": jnp.log(factors.psi),
+            "x_mean": factors.x_mean,
+            "alpha": response.alpha,
+            "beta": integrate_scores(factors.loadings, factors.psi, factors.x_mean, effects).beta,
             "y_residuals": y_residuals,
             "x_residuals": x_residuals,
             "residual_products": x_residuals @ jnp.sign(gamma) * y_residuals,
-            "residuals_by_response": y_residuals * jnp.sign(response(state, data)),
+            "residuals_by_response": y_residuals * jnp.sign(y),
+            # Errors that a heavy row and a light one would make in opposite directions must not cancel.
+            "first y_residual": y_residuals[0],
+            "first x_residuals": x_residuals[0],
         }
-        if state.ridge is not None:
-            result["unit_ridge"] = state.ridge / state.scales["ridge_scale"]
-        if state.latent_y is not None:
-            result["latent_y"] = state.latent_y
+        for term, (values, scale, local) in zip(sampler.terms, response.terms, strict=True):
+            used = slice(k if term.on_scores else None)
+            if term.scale_prior is not None:
+                result[term.scale_site] = jnp.log(scale)
+            if values[used].size:
+                result[term.name] = values[used]
+                result[f"unit {term.name}"] = (values / scale / term.unit_sd(local, factors))[used]
+                if term.local_prior is not None:
+                    result[term.local_site] = jnp.log(local[used])
+        if "direct_local_scale" in result:
+            result["local scale by column size"] = result["direct_local_scale"] * jnp.log(X[:-1].std(0))
+        if response.latent_y is not None:
+            result["latent_y"] = response.latent_y * y_roots
+        if response.precisions is not None:
+            result["precisions"] = jnp.log(response.precisions) * (y_roots > 0)
         if k:
-            scale = state.loading_scale[:k]
-            local = 1 if state.loading_local_scale is None else state.loading_local_scale[:k]
             result |= {
-                "scores": state.scores[:k],
-                "score_means": state.scores[:k].mean(1),
-                "score_products": state.scores[0] @ state.scores[k - 1],
-                "loadings": state.loadings[:k],
-                "loading_scale": jnp.log(scale),
-                "unit_loadings": state.loadings[:k] / scale[:, None] / local,
-                "theta": state.theta[:k],
-                "theta_local_scale": jnp.log(state.theta_local_scale[:k]),
-                "unit_theta": (state.theta / state.theta_local_scale)[:k]
-                / scale
-                / state.scales.get("theta_scale", 1),
+                "scores": scores[:k],
+                "first scores": scores[:k, 0],
+                "score_means": scores[:k] @ x_roots / self.n,
+                "score_products": scores[0] @ scores[k - 1],
+                "loadings": factors.loadings[:k],
+                "loading_scale": jnp.log(jnp.atleast_1d(factors.loading_scale)[:k]),
+                "unit_loadings": (factors.loadings / sampler.loading_sd(factors))[:k],
             }
         return result
-
-    def drift(self, problems=PROBLEMS):
-        return measure_drift(self.simulate, self.sweep, self.statistics, problems=problems)
-
-
-PROBLEM_KINDS = {
-    "default": Problem(floor=0.8, spare_factors=1),
-    "paper": Problem("paper"),
-    "horseshoe, tall, with gaps": Problem(n=14, p=2, k=0, gaps=True),
-    "default probit with gaps": Problem(binary=True, gaps=True, floor=0.3),
-    "paper probit, tall, with gaps": Problem(
-        "paper", n=18, p=2, k=1, spare_factors=1, binary=True, gaps=True, floor=0.8
-    ),
-}

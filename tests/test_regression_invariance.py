@@ -1,30 +1,72 @@
+"""The dense sweeps leave the joint distribution of the NumPyro model unchanged, and planted faults do not."""
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from pfr_numpyro.core import scales
-from pfr_numpyro.regression import coefficients as regression_coefficients
-from pfr_numpyro.regression import factors as regression_factors
-from tests.regression_problems import PROBLEM_KINDS
+from pfr_numpyro.regression import coefficients, factors, rows
+from pfr_numpyro.regression.paper import PaperSampler
+from pfr_numpyro.regression.terms import horseshoe
+from tests.invariance import Drift
+from tests.regression_problems import Problem, wrap
 
 
-@pytest.mark.parametrize("kind", PROBLEM_KINDS)
-def test_sweep_leaves_the_joint_distribution_unchanged(kind):
-    PROBLEM_KINDS[kind].drift().assert_exact()
+def relocation_ignores_y(on, relocate, stream, local, scale, columns, given, threshold):
+    moved, after = relocate(stream, local, scale, columns, given._replace(target=given.target * ~on), threshold)
+    return moved, after._replace(target=given.target)
 
 
-def test_a_psi_step_that_leaves_out_y_is_caught(monkeypatch):
-    def without_y(stream, values, count, squares, shape, low=0.0, shrinkage=None):
-        return scales.update_scales(stream, values, count, squares, shape, low)
-
-    monkeypatch.setattr(regression_factors, "update_scales", without_y)
-    assert PROBLEM_KINDS["paper"].drift().drifting
+def cached_gram_is_wrong(on, build, spec, state, data, design):
+    grams = {index: gram * jnp.where(on, 4, 1) for index, gram in data.response.grams.items()}
+    return build(spec, state, data._replace(response=data.response._replace(grams=grams)), design)
 
 
-def test_a_relocation_that_ignores_the_data_is_caught(monkeypatch):
-    relocate = regression_coefficients.relocate_scales
+def loadings_ignore_weights(on, statistics, state, data):
+    return statistics(state, data._replace(weights=jnp.where(on, data.weights > 0, data.weights)))
 
-    def blind(stream, local, omega, sigma, design, target, *rest):
-        return relocate(stream, local, omega, sigma, design, jnp.zeros_like(target), *rest)
 
-    monkeypatch.setattr(regression_coefficients, "relocate_scales", blind)
-    assert PROBLEM_KINDS["default"].drift().drifting
+def scores_ignore_weights_of_y(on, correct, stream, residuals, variance, sigma, weights):
+    return correct(stream, residuals, variance, sigma, jnp.where(on, weights > 0, weights))
+
+
+def psi_ignores_y(on, update, sampler, stream, state, data, clock):
+    """As Appendix A of the paper has it: λ stays, and ψ is drawn from X alone."""
+    wrong = super(PaperSampler, sampler).update_noise(stream, state, data, clock)
+    return jax.tree.map(lambda *pair: jnp.where(on, *pair), wrong, update(sampler, stream, state, data, clock))
+
+
+DEFAULT_FAULTS = {
+    "relocation ignores y": wrap(horseshoe, "relocate_scales", relocation_ignores_y),
+    "the cached Gram matrix is wrong": wrap(coefficients, "build_system", cached_gram_is_wrong),
+    "loadings ignore X's weights": wrap(factors, "score_statistics", loadings_ignore_weights),
+    "scores ignore y's weights": wrap(rows, "_correction", scores_ignore_weights_of_y),
+}
+PAPER_FAULTS = {"psi ignores y": wrap(PaperSampler, "update_noise", psi_ignores_y)}
+PROBLEMS = {
+    "default, with a cached Gram matrix": Problem(floor=0.8, spare_factors=1, faults=DEFAULT_FAULTS),
+    "paper": Problem("paper", faults=PAPER_FAULTS),
+    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3),
+}
+LONGER = {
+    "horseshoe, tall, with gaps": Problem(n=14, p=2, k=0, gaps=True),
+    "paper probit, tall, with gaps, unit weights": Problem(
+        "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*PROBLEMS, *(pytest.param(name, marks=pytest.mark.slow) for name in LONGER)])
+def test_sweep_leaves_the_joint_distribution_unchanged(name):
+    (PROBLEMS | LONGER)[name].invariance.drift().assert_exact()
+
+
+@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name in PROBLEMS for fault in PROBLEMS[name].faults])
+def test_a_planted_fault_is_caught(name, fault):
+    PROBLEMS[name].invariance.drift(fault, problems=20_000).assert_caught()
+
+
+@pytest.mark.parametrize("check", [Drift.assert_exact, Drift.assert_caught])
+def test_a_sweep_that_gives_nan_neither_passes_nor_counts_as_caught(check):
+    with pytest.raises(AssertionError, match="nan"):
+        check(Drift({"a": np.nan, "b": 0.0}, {"a": 1.0, "b": 1.0}))

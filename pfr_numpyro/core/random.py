@@ -1,4 +1,4 @@
-"""Random variates that are cheap to compile and to draw."""
+"""Random variates that are cheap to compile and to draw, most of them from given normals and uniforms."""
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def try_gamma(
 
 def try_bounded_gamma(
     concentration: ArrayLike,
-    rate: Float[Array, "*batch"],
+    rate: Float[Array, "*#batch"],
     upper: ArrayLike,
     normal: Float[Array, "*batch"],
     uniforms: Float[Array, "2 *batch"],
@@ -51,12 +51,12 @@ def try_bounded_gamma(
     plain, plain_success = try_gamma(a, normal, uniforms[0])
     bound = rate * upper
     slope = a - bound
-    pressed = slope > 0.4 * jnp.sqrt(a)
-    log_ratio = jnp.log(uniforms[1]) / jnp.where(pressed, slope, 1)
+    binding = slope > 0.4 * jnp.sqrt(a)
+    log_ratio = jnp.log(uniforms[1]) / jnp.where(binding, slope, 1)
     tangent_success = jnp.log(uniforms[0]) < bound * (log_ratio - jnp.expm1(log_ratio))
     return (
-        jnp.where(pressed, upper * jnp.exp(log_ratio), plain / rate),
-        jnp.where(pressed, tangent_success, plain_success & (plain < bound)),
+        jnp.where(binding, upper * jnp.exp(log_ratio), plain / rate),
+        jnp.where(binding, tangent_success, plain_success & (plain < bound)),
     )
 
 
@@ -64,4 +64,5 @@ def draw_category(
     log_weights: Float[Array, "m *batch"], uniforms: Float[Array, "m *batch"]
 ) -> Int[Array, "*batch"]:
     """Categorical draws by the Gumbel-max trick."""
-    return jnp.argmax(log_weights - jnp.log(-jnp.log(uniforms)), axis=0)
+    # Fused into the argmax, the logarithms would not be vectorised.
+    return jnp.argmax(lax.optimization_barrier(log_weights - jnp.log(-jnp.log(uniforms))), axis=0)

@@ -1,6 +1,8 @@
-"""Scales under the priors of ``ScalePrior``: local, shared and noise."""
+"""The priors of scales, and their updates: local scales, shared scales and noise."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,18 @@ from jaxtyping import Float
 
 from pfr_numpyro.core.random import draw_category, try_bounded_gamma
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.prior import ScalePrior
 
+HALF_CAUCHY = 0.5
+STRAWDERMAN_BERGER = 1.0
 GRID_POINTS = 16
+
+
+class ScalePrior(NamedTuple):
+    """The density ∝ s^(2 shape − 1) (1 + s²)^−(shape + 1/2) of a scale s in (low, high)."""
+
+    shape: float = HALF_CAUCHY
+    low: float = 0.0
+    high: float = math.inf
 
 
 def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> Float[Array, "*batch"]:
@@ -23,20 +34,17 @@ def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> F
 
 
 def slice_local_scales(
-    stream: Stream,
-    scales: Float[Array, "*batch"],
-    values: Float[Array, "*batch"],
-    high: ArrayLike = jnp.inf,
+    stream: Stream, scales: Float[Array, "*batch"], values: Float[Array, "*batch"], high: float = math.inf
 ) -> Float[Array, "*batch"]:
-    """Half-Cauchy scales under ``high``, each of one normal value (Damien, Wakefield and Walker 1999).
+    """Targets s ∝ N(value; 0, s²) / (1 + s²) under ``high``, by slice sampling (Damien et al. 1999).
 
     Under the slice, the precision is a truncated exponential.
     """
     height, position = stream.uniform(2, *scales.shape)
-    least = jnp.asarray(high) ** -2.0
-    width = (scales**-2 + 1 - height) / height - least
+    least_precision = high**-2.0
+    width = (scales**-2 + 1 - height) / height - least_precision
     decay = jnp.maximum(values**2 / 2 * width, 1e-20)
-    return jax.lax.rsqrt(least - width * jnp.log1p(position * jnp.expm1(-decay)) / decay)
+    return jax.lax.rsqrt(least_precision - width * jnp.log1p(position * jnp.expm1(-decay)) / decay)
 
 
 def update_scales(
@@ -46,49 +54,36 @@ def update_scales(
     sum_of_squares: Float[Array, "*batch"],
     shape: float,
     low: ArrayLike = 0.0,
-    shrinkage: Float[Array, "*batch"] | None = None,
 ) -> Float[Array, "*batch"]:
-    """Half-Cauchy or Strawderman–Berger scales above ``low``, each of ``count`` normal values.
+    """Targets s ∝ prior(s) s^−count exp(−sum_of_squares / 2s²), for a half-Cauchy or Strawderman–Berger prior.
 
-    A gamma variable ν makes the precision conditionally gamma. With ``shrinkage`` the target has the
-    further factor s exp(−shrinkage s²/2), which a Metropolis test accounts for.
+    An auxiliary gamma variable makes the precision conditionally gamma. The step is reversible, so it can
+    also serve as a Metropolis proposal.
     """
-    uniforms = stream.uniform(4, *scales.shape)
-    normals = stream.normal(2, *scales.shape)
+    uniforms, normals = stream.uniform(3, *scales.shape), stream.normal(2, *scales.shape)
     # Gamma(1) is an exponential, and Gamma(3/2) adds half a squared normal.
-    nu = (-jnp.log(uniforms[0]) + (2 * shape - 1) * normals[0] ** 2 / 2) / (1 + scales**-2)
-    upper = jnp.maximum(low, 1e-15) ** -2.0
-    precision, accepted = try_bounded_gamma(
-        (jnp.asarray(count) + 1) / 2, sum_of_squares / 2 + nu, upper, normals[1], uniforms[1:3]
+    auxiliary = (-jnp.log(uniforms[0]) + (2 * shape - 1) * normals[0] ** 2 / 2) / (1 + scales**-2)
+    concentration, upper = (jnp.asarray(count) + 1) / 2, jnp.maximum(low, 1e-15) ** -2.0
+    precision, success = try_bounded_gamma(
+        concentration, sum_of_squares / 2 + auxiliary, upper, normals[1], uniforms[1:]
     )
-    proposal = jax.lax.rsqrt(precision)
-    if shrinkage is not None:
-        accepted &= jnp.log(uniforms[3] * scales / proposal) < shrinkage * (scales**2 - proposal**2) / 2
-    return jnp.where(accepted, proposal, scales)
+    return jnp.where(success, jax.lax.rsqrt(precision), scales)
 
 
 def update_scale_on_grid(
     stream: Stream,
-    scale: Float[Array, ""],
-    other_variance: Float[Array, "#n"],
-    log_likelihood: Callable[[Float[Array, "grid #n"]], Float[Array, "grid n"]],
+    scale: Float[Array, "*batch"],
+    log_likelihood: Callable[[Float[Array, "*batch"]], Float[Array, "*batch"]],
     count: Array | int,
     prior: ScalePrior,
-) -> Float[Array, ""]:
-    """A scale s, where each of ``count`` rows has a likelihood for s² + ``other_variance``.
+) -> Float[Array, "*batch"]:
+    """Targets s ∝ prior(s) exp(log_likelihood(s²)), which is about as narrow as ``count`` values make it.
 
-    A Gibbs draw on a grid of random spacing, on which the current value has a random place.
+    It is a Gibbs draw on a grid in log s, of random spacing, on which the current value has a random place.
     """
-    uniforms = stream.uniform(GRID_POINTS + 2)
-    finest = 0.5 / count**0.5
-    spacing = finest * (0.3 / finest) ** uniforms[-1]
-    grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS) - jnp.floor(uniforms[-2] * GRID_POINTS))
-    variance = jnp.exp(2 * grid)[:, None] + other_variance
-    log_density = log_scale_density(grid, prior) + log_likelihood(variance).sum(1)
-    return jnp.exp(grid[draw_category(log_density, uniforms[:-2])])
-
-
-def normal_log_likelihood(
-    residuals: Float[Array, " n"], variance: Float[Array, "grid #n"]
-) -> Float[Array, "grid n"]:
-    return -(jnp.log(variance) + residuals**2 / variance) / 2
+    uniforms = stream.uniform(GRID_POINTS + 2, *scale.shape)
+    finest = 0.5 / jnp.sqrt(jnp.maximum(count, 1))
+    spacing, place = finest * (0.3 / finest) ** uniforms[-1], jnp.floor(uniforms[-2] * GRID_POINTS)
+    grid = jnp.log(scale) + spacing * (jnp.arange(GRID_POINTS).reshape(-1, *[1] * scale.ndim) - place)
+    log_density = log_scale_density(grid, prior) + jax.vmap(log_likelihood)(jnp.exp(2 * grid))
+    return jnp.exp(jnp.log(scale) + spacing * (draw_category(log_density, uniforms[:-2]) - place))

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform
 
+from pfr_numpyro.covariance.adapter import CovarianceAdapter
 from pfr_numpyro.covariance.prior import (
     CAUCHY_SPREAD,
     DELTA_RATE_SHAPE,
@@ -72,7 +73,7 @@ def divide_and_conquer(
     ``rho="learn"`` gives it a uniform prior, and ``rho=1`` is ``mgps``.
     """
     prior = CovariancePrior.resolve(prior)
-    block = Block("covariance", centered=not marginal)
+    block = Block(CovarianceAdapter, centered=not marginal)
     p, k = _read_data(block, X, n_factors, shape)
     unsharded = block.fact("unsharded", lambda: _check_coupling(n_shards, rho))
     shard = random_shards(p, n_shards, np.random.default_rng(partition_seed))

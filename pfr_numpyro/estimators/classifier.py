@@ -12,6 +12,7 @@ from sklearn.utils import Tags
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.labels import decode_labels, encode_labels
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.estimators.regression_design import Response
 from pfr_numpyro.regression.mixture import NormalMixture
 
 
@@ -21,14 +22,14 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
     At each draw, the probability of ``classes_[1]`` is Φ(intercept + xᵀβ).
     """
 
-    _binary = True
+    _response_kind = "binary"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = False
         return tags
 
-    def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
+    def _encode_response(self, y: pd.Series) -> Response:
         known = y.dropna().astype(object).infer_objects()
         classes = pd.Index(known.unique())
         if classes.dtype.kind == "f" and not np.isfinite(classes).all():
@@ -47,7 +48,7 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
         )
         signs = np.full(len(y), np.nan)
         signs[y.notna().to_numpy()] = np.where(known == classes[1], 1, -1)
-        return signs, 0.0, 1.0, {"classes": encode_labels(classes)}
+        return Response(signs, 0.0, 1.0, {"classes": encode_labels(classes)})
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.classes_ = decode_labels(idata["observed_data"].attrs["classes"]).to_numpy()

@@ -1,7 +1,6 @@
 """What the regressor and the classifier share."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -11,33 +10,49 @@ from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
-from pfr_numpyro.estimators.inputs import read_table
-from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, plan_design, read_response
+from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, Response, plan_design, read_response
 from pfr_numpyro.estimators.regression_predictive import Predictive
-from pfr_numpyro.estimators.regression_run import Units, plan_factors, require_room, start_chains
+from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
 from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
+from pfr_numpyro.regression.coefficients import with_fixed_grams
 from pfr_numpyro.regression.factor_model import FactorModel, distance_limits
+from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.sparse.prior import SparsePrior
 from pfr_numpyro.regression.start import prepare_data
+from pfr_numpyro.regression.variants import sampler_type
 from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import interval_tails, summarize
-from pfr_numpyro.run.runner import Run, make_job, numerics, run_chains
+from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
-from pfr_numpyro.spectral.rank import refuse_improper
+from pfr_numpyro.run.stores import Job
+from pfr_numpyro.spectral import rank
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000
+
+
+class PreparedRegression(NamedTuple):
+    """The first run of the chains, the seed of any later ones, and what the tree needs besides the draws."""
+
+    job: Job
+    seed: np.random.SeedSequence
+    likelihood: Likelihood
+    table: Table
+    design: Design
+    response: Response
+    n_factors: int
+    noise_floor: float
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     """The parameters are described under ``PartialFactorRegressor``."""
 
     prior_type = RegressionPrior
-    _binary: ClassVar[bool]
+    _response_kind: ClassVar[ResponseKind]
 
     def __init__(
         self,
@@ -76,58 +91,71 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if self.expected_direct_effects is not None and not self.sparse:
             raise ValueError("expected_direct_effects needs sparse=True.")
 
-    def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
-        """y as numbers, the centre and divisor that put it on the model's scale, and attributes to keep."""
+    def _encode_response(self, y: pd.Series) -> Response:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors."""
+    def _prepare(self, X: Any, y: Any) -> PreparedRegression:
+        """All of ``fit`` that comes before sampling, and so every refusal of its input."""
         self._check_settings()
-        prior = RegressionPrior.resolve(self.prior, binary=self._binary, dtype=self.dtype)
-        table = read_table(X, min_rows=MIN_ROWS)
+        prior, table = RegressionPrior.resolve(self.prior, dtype=self.dtype), read_table(X, min_rows=MIN_ROWS)
         y = read_response(y, table, type(self).__name__)
         if y.count() < MIN_ROWS:
             raise ValueError(
                 f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
             )
-        y, y_center, y_scale, attrs = self._encode_response(y)
+        response = self._encode_response(y)
         require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
-        design = plan_design(table, self.covariates, self.standardize, ~np.isnan(y))
-        predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
-        if self.sparse:
-            prior = SparsePrior.over(prior, self.expected_direct_effects, len(labels))
-        n_factors, capacity = plan_factors(predictors, self.n_factors, prior)
-        if n_factors and not (prior.noise_floor or prior.min_noise):
-            refuse_improper(predictors, n_factors, labels.tolist())
+        design = plan_design(table, self.covariates, self.standardize, ~np.isnan(response.values))
+        predictors = design.predictors(table.values)
 
-        covariates = design.standardized(table.values, design.is_covariate)
-        data = prepare_data(predictors, (y - y_center) / y_scale, covariates, n_factors, capacity, prior)
-        seed = self._seed()
-        sampler, states = start_chains(data, capacity, prior, self._binary, self.num_chains, seed.spawn(1)[0])
-        inputs = (data, Units.of(design, y_scale))
-
-        def run_from(states: Sequence[Any], schedule: Schedule) -> Run:
-            with numerics(self.dtype):
-                return run_chains(
-                    make_job(sampler, inputs, states, seed.spawn(1)[0], schedule), self.progress_bar
-                )
-
-        least, most = (
-            (1, affordable_thinning(*predictors.shape)) if self.thinning == "auto" else [self.thinning] * 2
+        variant, (n, p) = sampler_type(prior, self.sparse), predictors.shape
+        if isinstance(self.n_factors, str):
+            capacity = variant.capacity(n_factors := variant.choose_n_factors(predictors), n, p)
+        else:
+            capacity = n_factors = min(self.n_factors, rank.most_factors(n, p))
+        sampler = variant.build(
+            prior, self._response_kind, p, capacity, expected=self.expected_direct_effects
         )
-        schedule = Schedule(self.num_warmup, self.num_samples, least, SNAPSHOTS)
-        attempt = sample_regression(run_from, states, schedule, most, self._binary)
+        if n_factors and not (prior.noise_floor or prior.min_noise):
+            rank.refuse_improper(predictors, n_factors, table.labels[design.is_predictor].tolist())
+
+        covariates, floor = (
+            design.standardized(table.values, design.is_covariate),
+            rank.noise_floor(predictors, n_factors, prior),
+        )
+        data = prepare_data(
+            predictors, (response.values - response.center) / response.scale, covariates, n_factors, floor
+        )
+        seed = self._seed()
+        states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
+        data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
+        thinning = 1 if isinstance(self.thinning, str) else self.thinning
+        schedule, inputs = (
+            Schedule(self.num_warmup, self.num_samples, thinning, SNAPSHOTS),
+            (data, Units.of(design, response.scale)),
+        )
+        with numerics(self.dtype):
+            job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
+        return PreparedRegression(job, seed, sampler.likelihood, table, design, response, n_factors, floor)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors."""
+        job, seed, likelihood, table, design, response, n_factors, floor = self._prepare(X, y)
+        predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
+        most = affordable_thinning(*predictors.shape) if isinstance(self.thinning, str) else self.thinning
+        attempt = sample_regression(job, likelihood.noise_sites, seed, most, self.progress_bar)
         run = attempt.draws
 
-        groups = posterior_groups(run, table, design, y, y_center, y_scale, self._binary)
+        groups = posterior_groups(run, table, design, response, likelihood.noise_sites)
+        if likelihood != likelihoods_for(self._response_kind)[0]:
+            groups["posterior"].attrs["likelihood"] = likelihood.name
         groups["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
         axes = None
         if self.sparse:
             factors = found_factors(run, keep_all=self.n_factors != "auto")
-            groups["selection"] = selection_group(run, factors, predictors, labels, y_scale)
+            groups["selection"] = selection_group(run, factors, predictors, labels, response.scale)
             axes = factors.loadings
-        groups |= factor_groups(run, schedule, predictors, labels, n_factors, float(data.noise_floor), axes)
-        groups["observed_data"].attrs |= attrs
+        groups |= factor_groups(run, job.schedule, predictors, labels, n_factors, floor, axes)
         self._adopt(xr.DataTree.from_dict(groups), table.columns)
         remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
         warn_if_unconverged(attempt, remedy)
@@ -140,6 +168,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self._factor_model = FactorModel(
             *(idata["factor_model"].dataset[name].values for name in FactorModel._fields)
         )
+        # A tree that names no likelihood has the plain one.
+        named, listed = idata["posterior"].attrs.get("likelihood"), likelihoods_for(self._response_kind)
+        self._likelihood = listed[0] if named is None else {each.name: each for each in listed}[named]
         self.n_factors_ = self._factor_model.loadings.shape[1]
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
@@ -202,4 +233,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _predictive(self, X: Any) -> Predictive:
         values = self._read_new(X).values
         self._design.refuse_covariate_gaps(values, self._labels)
-        return Predictive(values, self.idata_, self._design, self._factor_model, self.coef_, self.intercept_)
+        sds = self._likelihood.predictive_sd(self.idata_["posterior"]).ravel()
+        return Predictive(
+            values, sds, self.idata_, self._design, self._factor_model, self.coef_, self.intercept_
+        )

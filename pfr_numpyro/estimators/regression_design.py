@@ -41,6 +41,15 @@ class Design(NamedTuple):
             )
 
 
+class Response(NamedTuple):
+    """y as numbers, the centre and divisor that put it on the model's scale, and attributes to keep with it."""
+
+    values: Float[np.ndarray, " n"]
+    center: float
+    scale: float
+    attrs: dict[str, str]
+
+
 def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool[np.ndarray, " n"]) -> Design:
     """Covariates are always scaled one by one, since their units are unrelated to the predictors'.
 

@@ -19,6 +19,7 @@ class Predictive:
     def __init__(
         self,
         values: Float[np.ndarray, "n feature"],
+        sds: Float[np.ndarray, " draw"],
         idata: xr.DataTree,
         design: Design,
         typical_model: FactorModel,
@@ -27,15 +28,12 @@ class Predictive:
     ) -> None:
         self.values = np.where(design.is_predictor | design.is_covariate, values, 0)
         self.gapped = np.isnan(self.values).any(axis=1)
-        self.design, self.coef, self.intercept = design, coef, intercept
+        self.sds, self.design, self.coef, self.intercept = sds, design, coef, intercept
         self.factor_draws = idata["factor_draws"]
         self.typical_model = typical_model
         posterior = idata["posterior"]
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
-        self.sds = (
-            posterior["residual_sd"].data.ravel() if "residual_sd" in posterior else np.ones(len(self.betas))
-        )
 
     def mean(self) -> Float[np.ndarray, " n"]:
         """Complete rows need only the mean coefficients."""

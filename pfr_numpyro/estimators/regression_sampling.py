@@ -1,16 +1,17 @@
 """A regression's chains, run for as long as ``thinning`` asks, and what they are judged on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pfr_numpyro.regression.sparse.selection import INDICATORS, chains_disagree
 from pfr_numpyro.run.convergence import Attempt, sample_until_converged
 from pfr_numpyro.run.diagnostics import mixing
-from pfr_numpyro.run.runner import Run
-from pfr_numpyro.run.schedule import Schedule
+from pfr_numpyro.run.runner import Run, make_job, numerics, run_chains
+from pfr_numpyro.run.stores import Job
 
 MOST_THINNING = 48
 LEAST_GROWTH = 3
@@ -24,28 +25,35 @@ def affordable_thinning(n: int, p: int) -> int:
 
 
 def sample_regression(
-    run_from: Callable[[Sequence[Any], Schedule], Run],
-    states: Sequence[Any],
-    schedule: Schedule,
+    job: Job,
+    noise_sites: Sequence[str],
+    seed: np.random.SeedSequence,
     most_thinning: int,
-    binary: bool,
+    progress_bar: bool | None,
 ) -> Attempt[Run]:
-    """The last run, starting with ``schedule``. Only the first has a warm-up."""
+    """The last run, starting with ``job``. Only the first has a warm-up."""
+    last_states: list[Any] = []
 
     def sample(thinning: int) -> Attempt[Run]:
-        nonlocal states, schedule
-        run = run_from(states, replace(schedule, thinning=thinning))
-        states, schedule = run.states, replace(schedule, num_warmup=0)
+        nonlocal last_states
+        schedule = replace(job.schedule, num_warmup=0, thinning=thinning)
+        with numerics(job.dtype):
+            following = (
+                make_job(job.sampler, job.data, last_states, seed.spawn(1)[0], schedule)
+                if last_states
+                else job
+            )
+        run = run_chains(following, progress_bar)
+        last_states, table = run.states, _diagnose(run, noise_sites)
         divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
-        return Attempt(run, (len(states), schedule.num_samples), thinning, _diagnose(run, binary), divided)
+        return Attempt(run, (len(job.states), schedule.num_samples), thinning, table, divided)
 
-    return sample_until_converged(sample, schedule.thinning, most_thinning, LEAST_GROWTH)
+    return sample_until_converged(sample, job.schedule.thinning, most_thinning, LEAST_GROWTH)
 
 
-def _diagnose(run: Run, binary: bool) -> pd.DataFrame:
+def _diagnose(run: Run, noise_sites: Sequence[str]) -> pd.DataFrame:
     """The worst R-hat and the least and median ESS of each identified quantity."""
     quantities = {"beta": run.draws["beta"], "predictions": run.draws["fitted"]}
-    if not binary:
-        quantities |= {name: run.draws[name][..., None] for name in ("sigma", "residual_sd")}
+    quantities |= {name: run.draws[name][..., None] for name in noise_sites}
     rows = [mixing(draws).overall() for draws in quantities.values()]
     return pd.DataFrame(rows, index=pd.Index(list(quantities), name="quantity", dtype=object))

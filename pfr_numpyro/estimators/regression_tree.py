@@ -1,5 +1,7 @@
 """The tree that holds a fitted regression: ArviZ's groups, and what predictions need beside them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -8,7 +10,7 @@ from jaxtyping import Float
 from pfr_numpyro.core.alignment import match_loadings
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.labels import coordinate
-from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.estimators.regression_design import Design, Response
 from pfr_numpyro.regression.factor_model import FactorModel, held_out_distances, typical_factor_model
 from pfr_numpyro.run.runner import Run
 from pfr_numpyro.run.schedule import Schedule
@@ -21,13 +23,11 @@ def posterior_groups(
     run: Run,
     table: Table,
     design: Design,
-    y: Float[np.ndarray, " n"],
-    y_center: float,
-    y_scale: float,
-    binary: bool,
+    response: Response,
+    noise_sites: Sequence[str],
 ) -> dict[str, xr.Dataset]:
-    """The groups in the user's units. ``y`` has NaN for the rows without a response."""
-    draws = run.draws
+    """The groups in the user's units. The response has NaN for the rows without a response."""
+    draws, (y, y_center, y_scale, attrs) = run.draws, response
     chains, count = draws["level"].shape
     labelled = ~np.isnan(y)
     samples = coordinate(pd.RangeIndex(len(y)) if table.rows is None else table.rows)[labelled]
@@ -39,14 +39,13 @@ def posterior_groups(
         "beta": ((*DRAW, "feature"), draws["beta"]),
         "intercept": (DRAW, y_center + y_scale * draws["level"].astype(float) - at_center),
     }
-    if not binary:
-        posterior |= {name: (DRAW, y_scale * draws[name].astype(float)) for name in ("sigma", "residual_sd")}
+    posterior |= {name: (DRAW, y_scale * draws[name].astype(float)) for name in noise_sites}
     log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
 
     return {
         "posterior": xr.Dataset(posterior, steps | features),
         "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | {"sample": samples}),
-        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, {"sample": samples}),
+        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, {"sample": samples}, attrs),
         "constant_data": xr.Dataset(
             {name: ("feature", value) for name, value in design._asdict().items()}, features
         ),

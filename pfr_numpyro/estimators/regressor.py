@@ -8,6 +8,7 @@ from jaxtyping import Float
 from sklearn.base import RegressorMixin
 
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.estimators.regression_design import Response
 from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.run.diagnostics import interval_tails
@@ -53,9 +54,9 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         The draws, as a ``DataTree`` for ArviZ.
     """
 
-    _binary = False
+    _response_kind = "continuous"
 
-    def _encode_response(self, y: pd.Series) -> tuple[Float[np.ndarray, " n"], float, float, dict[str, str]]:
+    def _encode_response(self, y: pd.Series) -> Response:
         if y.dtype.kind in "cmM":
             raise ValueError(f"y must hold real numbers, not {y.dtype}.")
         numbers = pd.to_numeric(y.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
@@ -69,7 +70,7 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         center, scale, varies = fit_scaling(numbers[:, None])
         if not varies[0]:
             raise ValueError(f"y is {center[0]:g} in every row, so there is nothing to regress.")
-        return numbers, center[0], scale[0], {}
+        return Response(numbers, center[0], scale[0], {})
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, on request, standard deviation. Gaps in X are integrated out."""

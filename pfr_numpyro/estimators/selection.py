@@ -38,7 +38,7 @@ class SelectionMixin(BayesianEstimator):
         )
 
     def joint_inclusion_probability(self, features: Any, *, direct: bool = False, how: str = "any") -> float:
-        """The probability that β, or with ``direct`` λ, is not zero for "any" or "all" of these."""
+        """The probability that β, or with ``direct`` the direct effect, is not zero for "any" or "all" of these."""
         included = self._indicators(direct)
         if how not in ("any", "all"):
             raise ValueError(f'how must be "any" or "all", not {how!r}.')
@@ -53,7 +53,7 @@ class SelectionMixin(BayesianEstimator):
         return float(np.mean(sampled | fixed if how == "any" else sampled & fixed))
 
     def select(self, fdr: float = 0.1, *, direct: bool = False) -> pd.DataFrame:
-        """The predictors whose β, or with ``direct`` λ, is not zero, at a Bayesian false discovery rate.
+        """The predictors whose β, or with ``direct`` the direct effect, is not zero, at a Bayesian false discovery rate.
 
         Near-copies are selected together and count once. ``group`` names the one that leads them,
         ``group_inclusion`` is the probability of at least one, and ``fdr`` is for the list down to there.

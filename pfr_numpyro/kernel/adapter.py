@@ -4,12 +4,13 @@ from collections.abc import Collection
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.tracing import Values
-from pfr_numpyro.regression.collapsed_response import CollapsedResponse
 
 
 class Adapter(Protocol):
@@ -38,6 +39,17 @@ class Adapter(Protocol):
         """The values of the sites that moved, and the new tuning."""
 
 
+class Collapsed(Protocol):
+    """A block's response with its coefficients integrated out. Its methods take the block at new values."""
+
+    @property
+    def log_precision(self) -> Float[Array, ""]: ...
+
+    def log_density(self, block: Block) -> Float[Array, ""]: ...
+
+    def draw_coefficients(self, stream: Stream, block: Block) -> Values: ...
+
+
 @runtime_checkable
 class Collapsible(Protocol):
     """An adapter that can integrate its coefficients out while NUTS moves its response or offset."""
@@ -45,5 +57,5 @@ class Collapsible(Protocol):
     def collapsible(self, moving: Collection[str]) -> bool:
         """Whether that is valid while these of the block's sites and inputs change."""
 
-    def collapse(self, key: PRNGKeyArray, block: Block) -> CollapsedResponse:
+    def collapse(self, key: PRNGKeyArray, block: Block) -> Collapsed:
         """The density of "y" without the coefficients."""

@@ -1,4 +1,4 @@
-"""The models' data arguments: checked, and read for the number of factors, the noise floor and the gaps.
+"""The models' data arguments: checked, and read for the number of factors and the gaps.
 
 Data may be traced, as under ``jax.jit`` or when the enclosing model computes it. Its values are then unknown.
 """
@@ -7,17 +7,11 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pfr_numpyro.kernel.blocks import Block
-from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.spectral import rank as spectrum
-
-
-def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+from pfr_numpyro.kernel.blocks import Block, is_traced
+from pfr_numpyro.spectral import rank
 
 
 def read_array(name: str, value: Any, *shape: int | None, gaps: bool = False) -> Any:
@@ -55,7 +49,7 @@ def _floats(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must hold numbers only: {error}") from None
 
 
-def read_n_factors(block: Block, n_factors: Any, X: Any, choose: Callable = spectrum.choose_n_factors) -> int:
+def read_n_factors(block: Block, n_factors: Any, X: Any, choose: Callable = rank.choose_n_factors) -> int:
     """Under ``Predictive`` an automatic number is provisional, since posterior draws bring their own."""
 
     def read() -> int:
@@ -72,28 +66,6 @@ def read_n_factors(block: Block, n_factors: Any, X: Any, choose: Callable = spec
         return int(count)
 
     return block.fact("n_factors", read)
-
-
-def read_noise_floor(block: Block, given: Any, X: Any, n_factors: int, prior: RegressionPrior) -> Any:
-    """The least ψ: as given, or else from X's residuals about its principal components."""
-    if given is not None:
-        if not is_traced(given) and not (np.ndim(given) == 0 and 0 <= given < np.inf):
-            raise ValueError(f"noise_floor must be a finite number of at least 0, not {given!r}.")
-        return given
-    if not prior.noise_floor:
-        return prior.min_noise
-
-    def on_host(values: np.ndarray) -> np.float32:
-        return np.float32(spectrum.noise_floor(np.asarray(values, float), n_factors, prior))
-
-    def read() -> Any:
-        if not is_traced(X):
-            return spectrum.noise_floor(X, n_factors, prior)
-        # Callbacks run outside any jax.enable_x64 block, so only single precision can cross.
-        values, like = jax.lax.stop_gradient(X).astype(jnp.float32), jax.ShapeDtypeStruct((), jnp.float32)
-        return jax.pure_callback(on_host, like, values, vmap_method="sequential").astype(float)
-
-    return block.fact("noise_floor", read)
 
 
 def count_gaps(block: Block, name: str, values: Any) -> int:

@@ -5,18 +5,28 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger, apply_stack
+
+from pfr_numpyro.core.scales import ScalePrior
+from pfr_numpyro.kernel.distributions import BetaPrimeScale
 
 ANNOUNCEMENT = "pfr_block"
 ZERO_MEAN_NORMAL = partial(dist.Normal, 0.0)
 TAG = "pfr_site"
 # NumPyro's NUTS and automatic guides refuse a discrete site with this mark, and quote it.
 NEEDS_OUR_KERNEL = "a point mass: use MCMC(pfr_numpyro.GibbsWithinHMC(model))"
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 @dataclass(eq=False)
@@ -40,11 +50,11 @@ class Site:
 class Block:
     """Makes the sites of one call. A site's role is its name without any scope.
 
-    ``family`` names the sweep that fits the block, which reads ``settings`` and ``inputs``. The kernel
-    may fill in ``facts`` when the block announces itself.
+    ``adapter`` is the class that joins the block to its sweep, from ``settings`` and ``inputs``. ``facts`` are
+    what was read from the data's values, which the kernel fills in when the block announces itself.
     """
 
-    family: str | None = None
+    adapter: Any = None
     centered: bool = True
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
@@ -62,11 +72,17 @@ class Block:
     def values(self) -> dict[str, Any]:
         return {role: site.value for role, site in self.sites.items()}
 
-    def with_arrays(self, values: dict[str, Any], inputs: dict[str, Any]) -> "Block":
-        """A copy with other values and inputs."""
+    @property
+    def statistics(self) -> dict[str, Any]:
+        """The facts that are real numbers. The others are integers, on which the model's structure depends."""
+        return {name: fact for name, fact in self.facts.items() if not isinstance(fact, Integral | np.bool_)}
+
+    def with_arrays(
+        self, values: dict[str, Any], inputs: dict[str, Any], statistics: dict[str, Any]
+    ) -> "Block":
         block = copy.copy(self)
         block.sites = {role: replace(site, value=values[role]) for role, site in self.sites.items()}
-        block.inputs = inputs
+        block.inputs, block.facts = inputs, self.facts | statistics
         return block
 
     def fact(self, name: str, read: Callable[[], Any]) -> Any:
@@ -74,6 +90,25 @@ class Block:
         if name not in self.facts:
             self.facts[name] = read()
         return self.facts[name]
+
+    def statistic(self, name: str, compute: Callable[[np.ndarray], Any], shape: tuple[int, ...]) -> Any:
+        """A fact that NumPy computes from X, even if X is traced."""
+        X = self.inputs["X"]
+
+        def on_host(values: np.ndarray) -> np.ndarray:
+            return np.asarray(compute(np.asarray(values, float)), np.float32)
+
+        def read() -> Any:
+            if not is_traced(X):
+                return np.asarray(compute(X), float)
+            # Callbacks run outside any jax.enable_x64 block, so only single precision can cross.
+            values, like = (
+                jax.lax.stop_gradient(X).astype(jnp.float32),
+                jax.ShapeDtypeStruct(shape, jnp.float32),
+            )
+            return jax.pure_callback(on_host, like, values, vmap_method="sequential").astype(float)
+
+        return self.fact(name, read)
 
     def dimensions(self, **sizes: int) -> None:
         """Name the axes that later sites use."""
@@ -107,13 +142,32 @@ class Block:
             return jnp.broadcast_to(site.value, shape)
         return site.value
 
+    def scale(self, role: str, prior: ScalePrior | None, *dims: str) -> Any:
+        """A scale, which is one and no site if it has no prior."""
+        return 1.0 if prior is None else self.sample(role, BetaPrimeScale(*prior), *dims)
+
     def shrunk(
-        self, role: str, spread: Any, *dims: str, law: Callable = ZERO_MEAN_NORMAL, **notes: Any
+        self,
+        role: str,
+        spread: Any,
+        *dims: str,
+        law: Callable = ZERO_MEAN_NORMAL,
+        unit: Any = 1.0,
+        **notes: Any,
     ) -> Any:
-        """Values from ``law(spread)``, a scale family about zero whose scale is itself unknown."""
+        """Values from ``law(spread * unit)``, a scale family about zero. ``spread`` is itself unknown.
+
+        ``unit`` stays inside the non-centred site too, so that ``Predictive`` on new rows does not need it.
+        """
         if not self.centered:
-            return self.record(role, spread * self.sample(f"{role}_unit", law(1.0), *dims), *dims)
-        return self.sample(role, law(spread), *dims, spread=spread, **notes)
+            return self.record(role, spread * self.sample(f"{role}_unit", law(unit), *dims), *dims)
+        return self.sample(role, law(spread * unit), *dims, spread=spread * unit, **notes)
+
+    def point_mass(self, role: str, rate: Any, spread: Any, *dims: str, **notes: Any) -> Any:
+        """A normal slab times an indicator, which has the probability or the distribution ``rate``."""
+        fn = rate if isinstance(rate, dist.Distribution) else dist.Bernoulli(rate)
+        included = self.sample(f"{role}_included", fn, *dims)
+        return included * self.shrunk(f"{role}_slab", spread, *dims, included=included, **notes)
 
     def record(self, role: str, value: Any, *dims: str) -> Any:
         """A deterministic site."""

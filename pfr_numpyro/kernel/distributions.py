@@ -12,7 +12,7 @@ from jaxtyping import Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from scipy import special
 
-from pfr_numpyro.regression.prior import HALF_CAUCHY, STRAWDERMAN_BERGER
+from pfr_numpyro.core.scales import HALF_CAUCHY, STRAWDERMAN_BERGER
 
 
 class BetaPrimeScale(Distribution):

@@ -17,9 +17,9 @@ from numpyro.infer.util import ParamInfo, potential_energy
 from pfr_numpyro.core.random import open_uniform
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import slice_local_scales
-from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.kernel.adapter import Collapsible
-from pfr_numpyro.kernel.blocks import TAG, Block, Site
+from pfr_numpyro.kernel.blocks import TAG, Site
 from pfr_numpyro.kernel.plan import Plan
 from pfr_numpyro.kernel.tracing import Message, Program, Trace, Values, in_control_flow, unwrapped
 from pfr_numpyro.kernel.whitening import learn_information, unit_length
@@ -84,7 +84,7 @@ class Conditional:
         energy = potential_energy(model, (), {}, {name: position[name] for name in self.looped})
         energy -= sum(log_jacobians)
         for sweep, response in self.collapsed:
-            energy -= response.log_density(*_response(traces[0].blocks[sweep.block]))
+            energy -= response.log_density(traces[0].blocks[sweep.block])
         return jnp.asarray(energy), traces[0]
 
     def finish(self, key: PRNGKeyArray, trace: Trace) -> Values:
@@ -92,7 +92,7 @@ class Conditional:
         new = {name: trace.samples[name]["value"] for name in (*self.plan.nuts, *self.plan.flips)}
         for sweep, response in self.collapsed:
             draw_key = jax.random.fold_in(key, sweep.block)
-            drawn = response.draw_coefficients(draw_key, *_response(trace.blocks[sweep.block]))
+            drawn = with_stream(response.draw_coefficients, draw_key, trace.blocks[sweep.block])
             new |= {sweep.names[role]: value for role, value in drawn.items()}
         return new
 
@@ -204,7 +204,3 @@ def _site(trace: Trace, name: str) -> Site:
     site = trace.site(trace.samples[name])
     assert site is not None
     return site
-
-
-def _response(block: Block) -> tuple[Array, Array]:
-    return block.values["y"], block.inputs["offset"]

@@ -30,7 +30,7 @@ from pfr_numpyro.run.runner import numerics
 class GibbsWithinHMCState(NamedTuple):
     """``z`` holds every latent site's value, as the model sees it. Without a NUTS step ``hmc_state`` is None.
 
-    ``floors`` are the noise floors that were read from the data when the chain started.
+    ``statistics`` are what was read from the data when the chain started, such as the noise floors.
     """
 
     i: Int[Array, ""]
@@ -42,7 +42,7 @@ class GibbsWithinHMCState(NamedTuple):
     information: Values
     usual_log_precision: Float[Array, " collapsed"]
     tuning: list[Any]
-    floors: list[Values]
+    statistics: list[Values]
     layout: Layout
     rng_key: PRNGKeyArray
 
@@ -169,14 +169,23 @@ class GibbsWithinHMC(MCMCKernel):
     def _start(
         self, program: Program, plan: Plan, key: PRNGKeyArray, given: Values
     ) -> tuple[GibbsWithinHMCState, Values]:
-        z, finite, floors = find_start(key, program, plan, self._init_strategy, given)
+        z, finite, statistics = find_start(key, program, plan, self._init_strategy, given)
         samples = program.run(z).samples if plan.nuts else {}
         position = {name: biject_to(samples[name]["fn"].support).inv(z[name]) for name in plan.nuts}
         adaptation = general.start_adaptation(plan, self._num_warmup, self._options, position)
         tuning = [sweep.adapter.untuned() for sweep in plan.sweeps]
         zero = jnp.zeros((), jnp.int32)
         state = GibbsWithinHMCState(
-            zero, z, jnp.zeros((), bool), zero, jnp.ones(()), *adaptation, tuning, floors, plan.layout, key
+            zero,
+            z,
+            jnp.zeros((), bool),
+            zero,
+            jnp.ones(()),
+            *adaptation,
+            tuning,
+            statistics,
+            plan.layout,
+            key,
         )
         return state, finite
 
@@ -185,7 +194,7 @@ class GibbsWithinHMC(MCMCKernel):
     ) -> GibbsWithinHMCState:
         plan = self._planned()
         _require_fit(_shapes(state.z) == _shapes(plan.latent) and state.layout == plan.layout)
-        facts = [facts | floors for facts, floors in zip(plan.facts, state.floors, strict=True)]
+        facts = [facts | statistics for facts, statistics in zip(plan.facts, state.statistics, strict=True)]
         program, z = Program(self.model, args, kwargs, facts), dict(state.z)
         clock = Clock(state.i, self._num_warmup)  # type: ignore[arg-type]
         # The key stays as it is, and each iteration derives its own from its number.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import numpyro.distributions as dist
 
 from pfr_numpyro.kernel.adapter import Adapter, Collapsible
 from pfr_numpyro.kernel.arguments import is_traced
 from pfr_numpyro.kernel.blocks import Site
-from pfr_numpyro.kernel.families import FAMILIES
 from pfr_numpyro.kernel.graph import Graph, quoted, read_graph
 from pfr_numpyro.kernel.tracing import Program, in_control_flow, unwrapped
 
@@ -57,7 +57,7 @@ class Plan:
     @property
     def layout(self) -> Layout:
         counts = [
-            sorted((name, fact) for name, fact in facts.items() if name != "noise_floor")
+            sorted((name, fact) for name, fact in facts.items() if not isinstance(fact, np.ndarray))
             for facts in self.facts
         ]
         return Layout(repr(counts))
@@ -143,7 +143,7 @@ def _is_masked(fn: dist.Distribution) -> bool:
 def _sweepable_names(graph: Graph, index: int, notes: list[str]) -> dict[str, str]:
     """The block's site names by role, or nothing if its density is not the one that its sweep assumes."""
     block, names = graph.trace.blocks[index], graph.intact_names(index)
-    if block.family is None:
+    if block.adapter is None:
         return {}
     if not block.centered:
         notes.append("A model with marginal=True has no sweep.")
@@ -160,7 +160,7 @@ def _forward_sites(graph: Graph, names: dict[int, dict[str, str]]) -> tuple[str,
         name
         for index, roles in names.items()
         for role, name in roles.items()
-        if role not in FAMILIES[str(graph.trace.blocks[index].family)].optional
+        if role not in graph.trace.blocks[index].adapter.optional
     }
     forward: list[str] = []
     for name in reversed(graph.latent):
@@ -191,7 +191,7 @@ def _plan_sweep(
             watched.update(shared)
     held = [role for role, name in names.items() if name in watched or name not in graph.latent]
     unused = [role for role, name in names.items() if name in forward]
-    return Sweep(index, FAMILIES[str(block.family)](block, held, unused), names)
+    return Sweep(index, block.adapter(block, held, unused), names)
 
 
 def _saw_its_data(graph: Graph, sweep: Sweep) -> bool:

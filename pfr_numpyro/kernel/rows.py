@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
 
+from pfr_numpyro.core.low_rank import score_posterior
 from pfr_numpyro.kernel.arguments import count_gaps, gap_positions, is_gap, is_traced
 from pfr_numpyro.kernel.blocks import Block
 
@@ -29,15 +30,25 @@ def observe_given_scores(
     return block.sample("X", fn, "row", "feature", obs=X)
 
 
-def impute_given_scores(
-    block: Block, X: Any, expected: Float[Array, "n p"], noise_sd: Float[Array, " p"]
-) -> Float[Array, "n p"]:
-    """The sites "X" and, for its gaps, "X_missing". Returns X with the gaps filled."""
-    observed, count = observe_given_scores(block, X, expected, noise_sd), count_gaps(block, "X", X)
-    if not count:
-        return observed
-    rows, columns = gap_positions(X, count)
-    return _fill(block, observed, (rows, columns), dist.Normal(expected[rows, columns], noise_sd[columns]))
+def observe_predictors(
+    block: Block, mean: Float[Array, " p"], loadings: Float[Array, "p k"], noise_sd: Float[Array, " p"]
+) -> tuple[Float[Array, "n p"], Float[Array, "n k"] | None]:
+    """X with its gaps filled by the site "X_missing", and its scores unless they are integrated out."""
+    X, k = block.inputs["X"], loadings.shape[1]
+    if block.predicting:
+        X, scores = draw_new_rows(block, X, mean, loadings, noise_sd)
+        if not block.centered:
+            return X, None
+        return X, block.record("scores", scores, "row", "factor") if k else scores
+    if not block.centered:
+        return observe_without_scores(block, X, mean, loadings, noise_sd), None
+    scores = sample_scores(block, k)
+    expected = mean + scores @ loadings.T
+    observed = observe_given_scores(block, X, expected, noise_sd)
+    if count := count_gaps(block, "X", X):
+        gaps = gap_positions(X, count)
+        observed = _fill(block, observed, gaps, dist.Normal(expected[gaps], noise_sd[gaps[1]]))
+    return observed, scores
 
 
 def observe_without_scores(
@@ -47,7 +58,7 @@ def observe_without_scores(
     loadings: Float[Array, "p k"],
     noise_sd: Float[Array, " p"],
 ) -> Float[Array, "n p"]:
-    """The same sites with the scores integrated out. The density of "X" then covers "X_missing" too."""
+    """The site "X" with the scores integrated out. Its density then covers "X_missing" too."""
     if X is not None and (count := count_gaps(block, "X", X)):
         X = _fill(block, X, gap_positions(X, count), dist.Normal().mask(False))
     return block.sample("X", _row_distribution(mean, loadings, noise_sd), "row", "feature", obs=X)
@@ -68,13 +79,13 @@ def draw_new_rows(
     (n, p), k = X.shape, loadings.shape[1]
     # The posterior mean for data and a prior that are both perturbed by their own noise is a posterior draw.
     scores, noise = jnp.split(jax.random.normal(prediction_key(), (n, k + p)), [k], axis=1)
-    gaps, weights = is_gap(X), loadings.T / noise_sd**2
-    linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ weights.T
+    gaps, posterior = is_gap(X), score_posterior(loadings.T, noise_sd**-2.0)
+    linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ posterior.projection.T
     if not is_traced(gaps) and not gaps.any():
-        return X, jnp.linalg.solve(jnp.eye(k) + weights @ loadings, linear.T).T
+        return X, jnp.linalg.solve(posterior.precision, linear.T).T
 
     def solve_row(row: tuple[Array, Array]) -> Array:
-        return jnp.linalg.solve(jnp.eye(k) + jnp.where(row[0], 0, weights) @ loadings, row[1])
+        return jnp.linalg.solve(score_posterior(loadings.T, ~row[0] / noise_sd**2).precision, row[1])
 
     if k:
         scores = jax.lax.map(solve_row, (gaps, linear), batch_size=min(n, 32))

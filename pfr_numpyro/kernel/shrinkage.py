@@ -1,6 +1,5 @@
 """Shrinkage priors on a user's own coefficients."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.kernel.arguments import is_traced
 from pfr_numpyro.kernel.blocks import Block
-from pfr_numpyro.kernel.distributions import BetaPrimeScale
-from pfr_numpyro.regression.prior import HALF_CAUCHY
 
 
 def horseshoe(
@@ -25,7 +23,8 @@ def horseshoe(
     """
     block = Block(centered=centered)
     dims = name_dimensions(block, name, shape)
-    return sample_horseshoe(block, name, _scale(block, name, scale), *dims)
+    spread = _scale(block, name, scale) * block.scale(local := f"{name}_local_scale", ScalePrior(), *dims)
+    return block.shrunk(name, spread, *dims, local_scale=local)
 
 
 def point_mass(
@@ -43,22 +42,7 @@ def point_mass(
         rate = block.sample(f"{name}_rate", dist.Beta(1.0, float(np.prod(shape))))
     elif not is_traced(rate) and not np.all((np.asarray(rate) > 0) & (np.asarray(rate) < 1)):
         raise ValueError(f"rate must lie strictly between 0 and 1, not {rate!r}.")
-    return block.record(name, sample_point_mass(block, name, rate, _scale(block, name, scale), *dims), *dims)
-
-
-def sample_point_mass(
-    block: Block, role: str, rate: Any, spread: Any, *dims: str, local: str | None = None
-) -> Float[Array, "..."]:
-    included = block.sample(f"{role}_included", dist.Bernoulli(rate), *dims)
-    return included * block.shrunk(f"{role}_slab", spread, *dims, included=included, local_scale=local)
-
-
-def sample_horseshoe(
-    block: Block, role: str, scale: Any, *dims: str, high: float = math.inf, local: str | None = None
-) -> Float[Array, "..."]:
-    local = local or f"{role}_local_scale"
-    local_scale = block.sample(local, BetaPrimeScale(HALF_CAUCHY, high=high), *dims)
-    return block.shrunk(role, scale * local_scale, *dims, local_scale=local)
+    return block.record(name, block.point_mass(name, rate, _scale(block, name, scale), *dims), *dims)
 
 
 def name_dimensions(block: Block, name: str, shape: int | tuple[int, ...]) -> list[str]:

@@ -18,11 +18,11 @@ MOST_ATTEMPTS = 100
 
 
 class Start(NamedTuple):
-    """The values, whether each term's density is finite at them, and the noise floors that were read."""
+    """The values, whether each term's density is finite at them, and what each block read from X."""
 
     z: Values
     finite: dict[str, Bool[Array, ""]]
-    floors: list[Values]
+    statistics: list[Values]
 
 
 def find_start(key: PRNGKeyArray, program: Program, plan: Plan, strategy: Callable, given: Values) -> Start:
@@ -76,7 +76,7 @@ def _attempt(
         z,
         {name: jnp.isfinite(trace.log_probability(name)) for name in terms},
         [
-            {name: jnp.asarray(fact, float) for name, fact in block.facts.items() if name == "noise_floor"}
+            {name: jnp.asarray(fact, float) for name, fact in block.statistics.items()}
             for block in trace.blocks
         ],
     )

@@ -1,209 +1,145 @@
-"""The half of the regression sweep that updates y's regression, given the factor model."""
+"""The updates of y's half of a regression, given the factor model."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
 
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.core.scales import slice_local_scales
+from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression import collapsed as block
-from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.probit import update_collapsed_latents
-from pfr_numpyro.regression.relocation import relocate_scales
-from pfr_numpyro.regression.state import (
-    RegressionData,
-    RegressionState,
-    active_factors,
-    direct_design,
-    response,
-    theta_spread,
-)
+from pfr_numpyro.regression.collapsed import Design, Residual, System, is_tall, update_global_scales
+from pfr_numpyro.regression.specification import Specification
+from pfr_numpyro.regression.state import RegressionData, RegressionState, ResponseState
+from pfr_numpyro.regression.terms.base import Term
 
 TARGET_ACCEPTANCE = 0.35
-RELOCATIONS = 4
-# A local scale counts as large above p over this, which about six half-Cauchy scales exceed.
-LARGE_SCALES = 10
 
 
-def scale_moves(count: int, binary: bool) -> Float[np.ndarray, "m count+1"]:
-    """The directions of the Metropolis steps: each scale alone and, for a probit, two stretches.
-
-    A probit's latent response is stretched together with σ, and together with all the scales.
-    """
-    moves = np.eye(count + 1)
-    return np.vstack([moves[:-1], moves[0] + moves[-1], np.ones(count + 1)]) if binary else moves[:-1]
-
-
-def untuned_steps(count: int, binary: bool) -> Float[np.ndarray, " m"]:
-    """The logarithms of those steps' sizes before warm-up."""
-    return np.full(len(scale_moves(count, binary)), -0.7)
-
-
-def is_tall(shape: tuple[int, ...], other_columns: int) -> bool:
-    """Whether the rows outnumber the columns enough that compressing them pays."""
-    return shape[0] > 2 * (shape[1] + other_columns + 2)
+def with_fixed_grams(
+    spec: Specification, data: RegressionData, local_scales: Sequence[Any]
+) -> RegressionData:
+    """Compute once the Gram matrices that no sweep changes, of the terms whose local scales are given."""
+    X, response = data.factors.X, data.response
+    tall = is_tall(len(X), X.shape[1] + spec.n_factors + response.covariates.shape[1])
+    if tall or data.factors.gaps is not None:
+        return data
+    grams = {
+        index: term.gram(term.transform(X), scales)
+        for index, (term, scales) in enumerate(zip(spec.terms, local_scales, strict=True))
+        if term.fixed_gram and scales is not None
+    }
+    return data._replace(response=response._replace(grams=grams))
 
 
-class Columns(NamedTuple):
-    """y's regression as rows of numbers: zero for a row without a response, and compressed if tall."""
-
-    design: Float[Array, "m p"]
-    scores: Float[Array, "m k"]
-    covariates: Float[Array, "m c"]
-    response: Float[Array, " m"]
-    offset: Float[Array, " m"]
-    observed: Float[Array, ""]
-    tall: bool
-
-
-def regression_columns(state: RegressionState, data: RegressionData, prior: RegressionPrior) -> Columns:
-    design = direct_design(state, data, prior)
-    scores = state.scores.T * active_factors(state, data)
-    blocks = [design, scores, data.covariates, response(state, data)[:, None], data.offset[:, None]]
-    observed = jnp.asarray(len(design), float)
-    if data.y_gaps is not None:
-        blocks = [jnp.where(data.y_gaps[:, None], 0, part) for part in blocks]
-        observed -= data.y_gaps.sum()
-    tall = is_tall(design.shape, len(state.theta) + len(state.alpha))
-    design, scores, covariates, y, offset = block.compress_rows(*blocks) if tall else blocks
-    return Columns(design, scores, covariates, y[:, 0], offset[:, 0], observed, tall)
+def weighted_design(spec: Specification, state: RegressionState, data: RegressionData) -> Design:
+    factors, response = state
+    roots = jnp.sqrt(response.row_weights(data.response))
+    scores = factors.scores.T * factors.in_use(data.factors)
+    blocks = spec.direct_columns(factors, data.factors), scores, data.response.covariates
+    vectors = response.working_y(data.response), data.response.offset
+    n_observed = (roots > 0).sum(dtype=float)
+    return Design._make(
+        [*(roots[:, None] * each for each in blocks), *(roots * each for each in vectors), n_observed]
+    )
 
 
-def gram(columns: Float[Array, "m d"], scale: Float[Array, " d"]) -> Float[Array, "m m"]:
-    scaled = columns * scale
-    return scaled @ scaled.T
+def source(term: Term, design: Design) -> Float[Array, "row size"]:
+    return design.scores if term.on_scores else design.predictors
+
+
+def build_system(spec: Specification, state: RegressionState, data: RegressionData, design: Design) -> System:
+    roots, grams = jnp.sqrt(state.response.row_weights(data.response)), []
+    for index, (term, each) in enumerate(zip(spec.terms, state.response.terms, strict=True)):
+        if index in data.response.grams:
+            grams.append(data.response.grams[index] * jnp.outer(roots, roots))
+        else:
+            grams.append(term.gram(term.transform(source(term, design)), term.prior_sd(each, state.factors)))
+    return System(design, grams, spec.location_scale)
 
 
 def update_collapsed(
+    spec: Specification,
     stream: Stream,
     state: RegressionState,
     data: RegressionData,
+    design: Design,
     clock: Clock,
-    columns: Columns,
-    grams: dict[str, Float[Array, "m m"]],
-    prior: RegressionPrior,
-    binary: bool,
-) -> tuple[RegressionState, Float[Array, " m"], Float[Array, "m m"], Float[Array, "m m"]]:
-    """The global scales, a probit's latent responses and α, with the other coefficients integrated out.
+) -> tuple[ResponseState, Residual]:
+    """The global scales, any latent response and α, and last the terms' coefficients.
 
-    ``grams`` has each term's Gram matrix under the name of its global scale. A name that the prior
-    lacks has its scale fixed at 1. Also returns what is left of y for those terms and the noise, and its
-    covariance's Cholesky factor and the covariance itself.
+    Each is drawn with all the later ones integrated out, so together they are one blocked Gibbs step.
     """
-    priors = prior.global_scales(len(state.psi), len(state.theta), binary)
-    grams = {"sigma": jnp.eye(len(columns.response)), **grams}
-    names = [*priors, *(name for name in grams if name not in priors)]
-    system = block.Collapsed(
-        [grams[name] for name in names],
-        columns.covariates,
-        columns.response,
-        columns.offset,
-        columns.observed,
-        prior.location_scale,
+    response, system = state.response, build_system(spec, state, data, design)
+    priors = [spec.noise_prior, *(term.scale_prior or ScalePrior() for term in spec.terms)]
+    moves = jnp.exp(response.log_steps)[:, None] * spec.scale_moves
+    scales, stretch, factorization, chances = update_global_scales(
+        stream, system, response.scales, priors, moves
     )
-    moves = np.insert(scale_moves(len(priors), binary), [len(priors)] * (len(names) - len(priors)), 0, axis=1)
-    scales, stretch, factors, chances = block.update_global_scales(
-        stream,
-        system,
-        jnp.array([state.scales.get(name, 1.0) for name in names]),
-        list(priors.values()),
-        jnp.exp(state.log_steps)[:, None] * moves,
+    tuning_rate = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
+    log_steps = response.log_steps + tuning_rate * (chances - TARGET_ACCEPTANCE)
+    response = response.with_each("scale", list(scales[1:]))._replace(sigma=scales[0], log_steps=log_steps)
+
+    weighted_y = design.response
+    if response.latent_y is not None:
+        latent, weighted_y = stretch * response.latent_y, stretch * weighted_y
+        if len(weighted_y) == len(latent):  # Compressed rows no longer stand for single responses.
+            roots = jnp.sqrt(response.row_weights(data.response))
+            stretched = system._replace(design=design._replace(response=weighted_y))
+            y = jnp.where(roots > 0, data.response.y, 0)
+            weighted_y, factorization = spec.likelihood.move_collapsed(stream, stretched, factorization, y)
+            latent = jnp.where(roots > 0, weighted_y / roots, 0)
+        response = response._replace(latent_y=latent)
+
+    alpha = factorization.draw_alpha(stream)
+    target = weighted_y - design.offset - design.covariates @ alpha
+    residual, terms = Residual(target, response.sigma, system.covariance(scales), factorization.root), []
+    for term, each in zip(spec.terms, response.terms, strict=True):
+        each, residual = term.move_collapsed(stream, each, term.transform(source(term, design)), residual)
+        terms.append(each)
+    state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
+    return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+
+
+def draw_coefficients(
+    spec: Specification,
+    stream: Stream,
+    state: RegressionState,
+    design: Design,
+    target: Float[Array, " row"],
+    root: Float[Array, "row row"],
+) -> ResponseState:
+    """All terms' coefficients from their joint normal conditional, given the Cholesky factor of M.
+
+    A prior draw is corrected by what it leaves of the target (Bhattacharya, Chakraborty and Mallick 2016).
+    """
+    response = state.response
+    sds = [
+        each.scale * term.prior_sd(each, state.factors)
+        for term, each in zip(spec.terms, response.terms, strict=True)
+    ]
+    draws = [sd * stream.normal(len(sd)) for sd in sds]
+    theta, direct = spec.add_terms(draws)
+    simulated = (
+        design.scores @ theta + design.predictors @ direct + response.sigma * stream.normal(len(target))
     )
-    tuning = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
-    state = state._replace(
-        scales={name: scales[index] for index, name in enumerate(priors)},
-        log_steps=state.log_steps + tuning * (chances - TARGET_ACCEPTANCE),
-    )
-
-    if binary:
-        state = state._replace(latent_y=stretch * response(state, data))
-        system = system._replace(response=stretch * system.response)
-        if not columns.tall:
-            latent, factors = update_collapsed_latents(stream, system, factors, data.y)
-            state, system = state._replace(latent_y=latent), system._replace(response=latent)
-
-    alpha = block.draw_covariate_effects(stream.normal(len(state.alpha)), factors)
-    target = system.response - system.offset - system.covariates @ alpha
-    return state._replace(alpha=alpha), target, factors.root, block.marginal_covariance(system.grams, scales)
+    solution = cho_solve((root, True), target - simulated)
+    parts = zip(spec.terms, draws, sds, strict=True)
+    coefficients = [term.draw(draw, sd, solution @ source(term, design)) for term, draw, sd in parts]
+    return response.with_each("coefficients", coefficients)
 
 
-def undo_if_singular(state: RegressionState, before: RegressionState) -> RegressionState:
+def undo_if_singular(response: ResponseState, before: ResponseState) -> ResponseState:
     """A rare excursion of a scale makes y's covariance singular in float32.
 
     The coefficients' block is left out for such scales, and later steps soon bring them back.
     """
-    if state.direct.dtype != jnp.float32:
-        return state
-    usable = jnp.isfinite(state.direct).all()
-    return jax.tree.map(lambda new, old: old if new is old else jnp.where(usable, new, old), state, before)
-
-
-def update_coefficients(
-    stream: Stream,
-    state: RegressionState,
-    data: RegressionData,
-    clock: Clock,
-    prior: RegressionPrior,
-    binary: bool,
-) -> RegressionState:
-    """The global scales with all coefficients integrated out, then the coefficients, then local scales.
-
-    Rows without a response are left out, so their latent responses must be drawn again before use.
-    """
-    before, p, k = state, len(state.psi), len(state.theta)
-    columns = regression_columns(state, data, prior)
-    design, local = columns.design, state.direct_local_scale
-    grams = {"direct_scale": gram(design, local)}
-    if k:
-        grams["theta_scale"] = gram(columns.scores, state.loading_scale * state.theta_local_scale)
-    if state.ridge is not None:
-        grams["ridge_scale"] = design @ design.T if data.gram is None else data.gram
-    state, target, root, covariance = update_collapsed(
-        stream, state, data, clock, columns, grams, prior, binary
-    )
-
-    omega, spread = state.scales["direct_scale"], theta_spread(state)
-    if p > 1:
-        threshold = max(p / LARGE_SCALES, 1.0)
-        local, covariance = relocate_scales(
-            stream,
-            local,
-            omega,
-            state.scales["sigma"],
-            design,
-            target,
-            covariance,
-            root,
-            threshold,
-            RELOCATIONS,
-        )
-        root = block.cholesky(covariance)
-
-    parts = (
-        [omega * local] if state.ridge is None else [omega * local, jnp.full(p, state.scales["ridge_scale"])]
-    )
-    terms = [(design, jnp.stack(parts)), (columns.scores, (spread * state.theta_local_scale)[None])]
-    (direct, *ridge), (theta,) = block.draw_coefficients(stream, root, target, state.scales["sigma"], terms)
-
-    state = state._replace(
-        direct=direct, theta=theta, ridge=ridge[0] if ridge else None, direct_local_scale=local
-    )
-    state = undo_if_singular(state, before)
-    omega, spread = state.scales["direct_scale"], theta_spread(state)
-
-    local = slice_local_scales(
-        stream,
-        jnp.concatenate([state.direct_local_scale, state.theta_local_scale]),
-        jnp.concatenate([state.direct / omega, state.theta / spread]),
-        np.repeat([prior.local_scale(p, binary).high, prior.theta_local_scale(binary).high], [p, k]),
-    )
-    return state._replace(
-        theta=jnp.where(active_factors(state, data), state.theta, 0),
-        direct_local_scale=local[:p],
-        theta_local_scale=local[p:],
-    )
+    if response.sigma.dtype != jnp.float32:
+        return response
+    usable = jnp.isfinite(response.direct.coefficients).all()
+    return jax.tree.map(lambda new, old: old if new is old else jnp.where(usable, new, old), response, before)

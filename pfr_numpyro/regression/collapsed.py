@@ -1,133 +1,183 @@
-"""A normal linear regression with its coefficients integrated out, in the space of its rows.
+"""y's regression with its coefficients integrated out: the one n × n system that all terms share.
 
-The target is N(Cα, M), with M = Σ_g scale_g² gram_g and a wide normal prior on α. The first Gram
-matrix is the identity, so the first scale is σ. One Cholesky factor of M serves the scales' Metropolis
-steps, and then gives all the coefficients in O(n²p) (Bhattacharya, Chakraborty and Mallick 2016).
+Each row is multiplied by the root of its weight. The response less its offset is then N(Cα, M), where
+M = σ²I + Σ s² K over the terms' scales and Gram matrices, and α has a wide normal prior.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-from pfr_numpyro.core.scales import log_scale_density
+from pfr_numpyro.core.low_rank import cholesky
+from pfr_numpyro.core.scales import ScalePrior, log_scale_density
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.prior import ScalePrior
 
 
-class Collapsed(NamedTuple):
-    """The regression's fixed parts. There were ``observed`` rows, however many stand for them here."""
+def is_tall(n_rows: int, n_columns: int) -> bool:
+    """Whether the rows outnumber the columns enough that compressing them pays."""
+    return n_rows > 2 * (n_columns + 2)
 
-    grams: list[Float[Array, "n n"]]
-    covariates: Float[Array, "n c"]
-    response: Float[Array, " n"]
-    offset: Float[Array, " n"]
-    observed: Float[Array, ""]
-    location_scale: float
+
+class Design(NamedTuple):
+    """The regression's weighted rows. ``n_observed`` had a response, however many stand for them here."""
+
+    predictors: Float[Array, "row p"]
+    scores: Float[Array, "row k"]
+    covariates: Float[Array, "row c"]
+    response: Float[Array, " row"]
+    offset: Float[Array, " row"]
+    n_observed: Float[Array, ""]
+
+    @property
+    def tall(self) -> bool:
+        return is_tall(len(self.response), sum(block.shape[1] for block in self[:3]))
+
+    def compressed(self) -> "Design":
+        """The same inner products between all columns, in no more rows than there are columns."""
+        joined = jnp.column_stack(self[:-1])
+        values, vectors = jnp.linalg.eigh(joined.T @ joined)
+        rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
+        predictors, scores, covariates, rest = jnp.hsplit(rows, np.cumsum([b.shape[1] for b in self[:3]]))
+        return Design(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)
 
 
 class Factorization(NamedTuple):
-    """M's Cholesky factor, that of α's precision, and α's linear term whitened by it."""
+    """M's Cholesky factor, that of α's precision, and α's linear term whitened by the latter."""
 
     log_likelihood: Float[Array, ""]
-    root: Float[Array, "n n"]
+    root: Float[Array, "row row"]
     covariate_root: Float[Array, "c c"]
     covariate_whitened: Float[Array, " c"]
 
-
-def cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def compress_rows(*blocks: Float[Array, "n _"]) -> list[Float[Array, "m _"]]:
-    """Blocks with the same inner products between all their columns, and no more rows than columns."""
-    joined = jnp.concatenate(blocks, axis=1)
-    values, vectors = jnp.linalg.eigh(joined.T @ joined)
-    rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
-    return jnp.split(rows, [sum(b.shape[1] for b in blocks[:stop]) for stop in range(1, len(blocks))], axis=1)
+    def draw_alpha(self, stream: Stream) -> Float[Array, " c"]:
+        """From its normal conditional, with the other coefficients integrated out."""
+        whitened = self.covariate_whitened + stream.normal(len(self.covariate_whitened))
+        return solve_triangular(self.covariate_root, whitened, lower=True, trans=1)
 
 
-def marginal_covariance(grams: list[Float[Array, "n n"]], scales: Float[Array, " g"]) -> Float[Array, "n n"]:
-    return sum((scale**2 * gram for scale, gram in zip(scales, grams, strict=True)), jnp.zeros(()))
+class Residual(NamedTuple):
+    """What α leaves of the response. It is N(0, ``covariance``), whose Cholesky factor is ``root``."""
+
+    target: Float[Array, " row"]
+    sigma: Float[Array, ""]
+    covariance: Float[Array, "row row"]
+    root: Float[Array, "row row"]
 
 
-def factorize(system: Collapsed, log_scales: Float[Array, " g"], log_stretch: Array) -> Factorization:
-    """The likelihood of the scales, with the response multiplied by exp(``log_stretch``)."""
-    n, c = system.covariates.shape
-    root = cholesky(marginal_covariance(system.grams, jnp.exp(log_scales)))
-    target = jnp.exp(log_stretch) * system.response - system.offset
-    whitened = solve_triangular(root, jnp.column_stack([system.covariates, target]), lower=True)
-    # The last pivot of this bordered matrix is 1 plus the target's quadratic form.
-    border = cholesky(whitened.T @ whitened + jnp.diag(jnp.array([system.location_scale**-2] * c + [1.0])))
-    log_determinant = jnp.log(jnp.concatenate([jnp.diag(root), jnp.diag(border)[:c]])).sum()
-    log_likelihood = (
-        (n - system.observed) * log_scales[0]
-        + system.observed * log_stretch
-        - log_determinant
-        - border[c, c] ** 2 / 2
-    )
-    return Factorization(log_likelihood, root, border[:c, :c], border[c, :c])
+class System(NamedTuple):
+    """All that the global scales' likelihood depends on. The first scale is σ, and the rest are the terms'."""
+
+    design: Design
+    grams: list[Float[Array, "row row"]]
+    location_scale: float
+
+    def covariance(self, scales: Float[Array, " scale"]) -> Float[Array, "row row"]:
+        noise = scales[0] ** 2 * jnp.eye(len(self.design.response))
+        return sum((scale**2 * gram for scale, gram in zip(scales[1:], self.grams, strict=True)), noise)
+
+    def factorize(self, scales: Float[Array, " scale"], log_stretch: Array | float = 0.0) -> Factorization:
+        """The likelihood, with α integrated out and the response multiplied by exp(``log_stretch``)."""
+        design, (rows, c) = self.design, self.design.covariates.shape
+        root = cholesky(self.covariance(scales))
+        target = jnp.exp(log_stretch) * design.response - design.offset
+        whitened = solve_triangular(root, jnp.column_stack([design.covariates, target]), lower=True)
+        # The last pivot of this bordered matrix is 1 plus the target's quadratic form.
+        border = cholesky(whitened.T @ whitened + jnp.diag(jnp.array([self.location_scale**-2] * c + [1.0])))
+        log_determinant = jnp.log(jnp.concatenate([jnp.diag(root), jnp.diag(border)[:c]])).sum()
+        # The determinant has a σ for each row here, and should have one for each observation.
+        log_determinant += (design.n_observed - rows) * jnp.log(scales[0])
+        log_likelihood = design.n_observed * log_stretch - log_determinant - border[c, c] ** 2 / 2
+        return Factorization(log_likelihood, root, border[:c, :c], border[c, :c])
 
 
 def update_global_scales(
     stream: Stream,
-    system: Collapsed,
-    scales: Float[Array, " g"],
-    priors: list[ScalePrior],
-    moves: Float[Array, "m g+1"],
-) -> tuple[Float[Array, " g"], Float[Array, ""], Factorization, Float[Array, " m"]]:
-    """A random-walk Metropolis step along each row of ``moves``, which holds its step size.
+    system: System,
+    scales: Float[Array, " scale"],
+    priors: Sequence[ScalePrior],
+    moves: Float[Array, "move scale+1"],
+) -> tuple[Float[Array, " scale"], Float[Array, ""], Factorization, Float[Array, " move"]]:
+    """Targets the scales with all coefficients integrated out, by a random-walk Metropolis step along each move.
 
-    The first ``len(priors)`` columns are logarithms of scales. The last stretches the response, which
-    is valid only where that is latent and known by its signs alone. Returns the scales, the stretch,
-    their factorization and each move's acceptance probability.
+    A move is a step in the scales' logarithms. Its last entry stretches the response, which is valid only where
+    that is latent and known by its signs alone (Liu and Sabatti 2000). Returns the scales, the stretch, their
+    factorisation and each move's acceptance probability.
     """
-    prior = ScalePrior(*(jnp.array(field) for field in zip(*priors, strict=True)))  # type: ignore[arg-type]
+    prior = ScalePrior._make(jnp.array(field) for field in zip(*priors, strict=True))
     direction, height, length = stream.uniform(3, len(moves) + 1)
     # The first pass stays in place, and so evaluates the current point without more code to compile.
     # It is always accepted, even where rounding has put a scale just past its bound.
-    # Steps keep away from zero, where they would cost a factorization and move nothing.
+    # Steps keep away from zero, where they would cost a factorisation and move nothing.
     steps = jnp.pad(moves, ((1, 0), (0, 0))) * (jnp.sign(direction - 0.5) * (0.5 + length))[:, None]
 
     def metropolis(current: tuple, move: tuple[Array, Array]) -> tuple[tuple, Array]:
-        point = current[1] + move[0]
-        factors = factorize(system, point[:-1], point[-1])
-        density = factors.log_likelihood + log_scale_density(point[: len(priors)], prior).sum()
+        (old_density, old_point, _), (step, uniform) = current, move
+        point = old_point + step
+        factorization = system.factorize(jnp.exp(point[:-1]), point[-1])
+        density = factorization.log_likelihood + log_scale_density(point[:-1], prior).sum()
         density = jnp.where(jnp.isnan(density), -jnp.inf, density)
-        chance = jnp.nan_to_num(jnp.exp(jnp.minimum(density - current[0], 0)))
-        accept = move[1] < chance
-        return jax.tree.map(
-            lambda new, old: jnp.where(accept, new, old), (density, point, factors), current
-        ), chance
+        chance = jnp.nan_to_num(jnp.exp(jnp.minimum(density - old_density, 0)))
+        proposal = density, point, factorization
+        return jax.tree.map(lambda new, old: jnp.where(uniform < chance, new, old), proposal, current), chance
 
-    start = jnp.append(jnp.log(scales), 0)
-    shapes = jax.eval_shape(factorize, system, start[:-1], start[-1])
-    unset = jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan), shapes)
-    (_, point, factors), chances = lax.scan(
-        metropolis, (-jnp.inf, start, unset), (steps, height.at[0].set(-1))
+    unset = jax.tree.map(
+        lambda like: jnp.full(like.shape, jnp.nan), jax.eval_shape(lambda: system.factorize(scales))
     )
-    return jnp.exp(point[:-1]), jnp.exp(point[-1]), factors, chances[1:]
+    start = -jnp.inf, jnp.append(jnp.log(scales), 0), unset
+    (_, point, factorization), chances = lax.scan(metropolis, start, (steps, height.at[0].set(-1)))
+    return jnp.exp(point[:-1]), jnp.exp(point[-1]), factorization, chances[1:]
 
 
-def draw_covariate_effects(noise: Float[Array, " c"], factors: Factorization) -> Float[Array, " c"]:
-    """α, with the other coefficients integrated out."""
-    return solve_triangular(factors.covariate_root, factors.covariate_whitened + noise, lower=True, trans=1)
+def inverse_root(root: Float[Array, "row row"]) -> Float[Array, "row row"]:
+    return solve_triangular(root, jnp.eye(len(root)), lower=True)
 
 
-def draw_coefficients(
-    stream: Stream,
-    root: Float[Array, "n n"],
-    target: Float[Array, " n"],
-    sigma: Float[Array, ""],
-    terms: list[tuple[Float[Array, "n _"], Float[Array, "parts _"]]],
-) -> list[Float[Array, "parts _"]]:
-    """All coefficients jointly. A term is a design, and the prior sds of its coefficients' summands."""
-    prior_draws = [scale * stream.normal(*scale.shape) for _, scale in terms]
-    simulated = sum(design @ draw.sum(0) for (design, _), draw in zip(terms, prior_draws, strict=True))
-    weights = cho_solve((root, True), target - simulated - sigma * stream.normal(len(target)))
-    return [
-        draw + scale**2 * (weights @ design) for (design, scale), draw in zip(terms, prior_draws, strict=True)
-    ]
+def log_bayes_factor(precision: Array, linear: Array, variance: Array) -> Array:
+    """For a coefficient that is N(0, variance) against one that is zero, given its likelihood's terms."""
+    inflation = 1 + variance * precision
+    return (variance * linear**2 / inflation - jnp.log(inflation)) / 2
+
+
+class Probe(NamedTuple):
+    """For one column d: Wd, M⁻¹d, the latter's product with every column, and its product with the target."""
+
+    whitened: Float[Array, " row"]
+    direction: Float[Array, " row"]
+    overlap: Float[Array, " column"]
+    linear: Float[Array, ""]
+
+
+class ColumnEvidence(NamedTuple):
+    """W, where M⁻¹ = WᵀW, and each column's dᵀM⁻¹d and dᵀM⁻¹ target, which give its Bayes factor."""
+
+    whitener: Float[Array, "row row"]
+    precision: Float[Array, " column"]
+    linear: Float[Array, " column"]
+
+    def probe(
+        self, column: Float[Array, " row"], blocks: Sequence[Array], target: Float[Array, " row"]
+    ) -> Probe:
+        """``blocks`` hold all the columns, which so need never be copied side by side."""
+        whitened = self.whitener @ column
+        direction = whitened @ self.whitener
+        overlap = jnp.concatenate([direction @ block for block in blocks])
+        return Probe(whitened, direction, overlap, direction @ target)
+
+    def changed(self, probe: Probe, change: Array, inflation: Array | None = None) -> "ColumnEvidence":
+        """The evidence after M gains ``change`` ddᵀ, in O(np). ``inflation`` is 1 + ``change`` dᵀM⁻¹d.
+
+        Potter's update of W loses half as many digits as that of Sherman and Morrison would.
+        """
+        inflation = 1 + change * (probe.whitened @ probe.whitened) if inflation is None else inflation
+        gain, root_gain = change / inflation, change / (inflation + jnp.sqrt(inflation))
+        return ColumnEvidence(
+            self.whitener - root_gain * jnp.outer(probe.whitened, probe.direction),
+            self.precision - gain * probe.overlap**2,
+            self.linear - gain * probe.linear * probe.overlap,
+        )

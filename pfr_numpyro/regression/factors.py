@@ -1,180 +1,165 @@
-"""The half of the regression sweep that updates the factor model of X."""
+"""X's half of a regression: the factor model x_i = μ + Bᵀf_i + Ψz_i. It knows nothing of y.
+
+Row i has a weight w_i, and its f_i and z_i are N(0, I / w_i). A row of weight zero is left out. Loadings are
+factor-major, (k, p). Updates that must allow for other variables on the same scores take their loadings as
+arguments, so any number of responses can share this half.
+"""
+
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.core.group_moves import shear_factors
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
-from pfr_numpyro.core.scales import log_scale_density, slice_local_scales, update_scales
+from pfr_numpyro.core.random import try_gamma
+from pfr_numpyro.core.scales import STRAWDERMAN_BERGER, ScalePrior, log_scale_density, update_scales
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.prior import HALF_CAUCHY, STRAWDERMAN_BERGER, RegressionPrior, ScalePrior
-from pfr_numpyro.regression.score_moves import draw_shift, draw_stretch
-from pfr_numpyro.regression.state import (
-    RegressionData,
-    RegressionState,
-    active_factors,
-    effects,
-    factor_target,
-    predictors,
-    theta_spread,
-)
 
 SHEARS = 3
 
 
-def score_statistics(
-    state: RegressionState, data: RegressionData
-) -> tuple[Float[Array, "k k"], Float[Array, "k p"]]:
-    """FᵀF and Fᵀ(X − 1 μᵀ)."""
-    scores = state.scores
-    return scores @ scores.T, scores @ predictors(state, data) - jnp.outer(scores.sum(1), state.x_mean)
+class FactorData(NamedTuple):
+    """X has zeros in its ``gaps``, which is None if it has none. Only the first ``n_factors`` are in use."""
+
+    X: Float[Array, "n p"]
+    weights: Float[Array, " n"]
+    gaps: Bool[Array, "n p"] | None
+    noise_floor: Float[Array, ""]
+    n_factors: Int[Array, ""]
+
+    @property
+    def n_rows(self) -> Int[Array, ""]:
+        return (self.weights > 0).sum()
+
+    @property
+    def row_variance(self) -> Float[Array, " n"]:
+        """1 / w, and zero for a row that is left out, which so stays at its conditional mean."""
+        return jnp.where(self.weights > 0, 1 / self.weights, 0)
 
 
-def update_normal_loadings(stream: Stream, state: RegressionState, data: RegressionData) -> RegressionState:
-    """The default prior's loadings, each factor's scale first with its loadings integrated out."""
+class FactorState(NamedTuple):
+    """``loading_scale`` is τ, for each factor or for all. ``loading_prior`` has any further parameters."""
+
+    scores: Float[Array, "k n"]
+    loadings: Float[Array, "k p"]
+    loading_scale: Float[Array, "..."]
+    x_mean: Float[Array, " p"]
+    psi: Float[Array, " p"]
+    filled_X: Float[Array, "n p"] | None = None
+    loading_prior: Any = None
+
+    def predictors(self, data: FactorData) -> Float[Array, "n p"]:
+        return data.X if self.filled_X is None else self.filled_X
+
+    def in_use(self, data: FactorData) -> Bool[Array, " k"]:
+        return jnp.arange(len(self.scores)) < data.n_factors
+
+
+def score_statistics(state: FactorState, data: FactorData) -> tuple[Float[Array, "k k"], Float[Array, "k p"]]:
+    """FᵀWF and FᵀW(X − 1μᵀ), which are sufficient for the loadings."""
+    weighted = state.scores * data.weights
+    cross = weighted @ state.predictors(data) - jnp.outer(weighted.sum(1), state.x_mean)
+    return weighted @ state.scores.T, cross
+
+
+def update_normal_loadings(
+    stream: Stream, state: FactorState, data: FactorData, others: Float[Array, "k m"]
+) -> FactorState:
+    """Targets each factor's (τ_h, b_h) given the rest, where b_hj ~ N(0, τ_h²) and τ_h is half-Cauchy.
+
+    τ_h takes a Metropolis step with b_h integrated out, and b_h is then normal. ``others`` are further values
+    that are N(0, τ_h²).
+    """
     k, p = state.loadings.shape
     (size, direction, height), noise = stream.uniform(3, k), stream.normal(k, p)
     # A scale is known to about 1/√p while its factor is needed, and hardly at all once it is not.
     steps = 4 * (2 * direction - 1) * (4 * p) ** (-size / 2)
-    unit_theta = state.theta / (state.scales["theta_scale"] * state.theta_local_scale)
 
-    def redraw(
-        factor: Array, _: Array, precision: Array, linear: Array, scales: Array
-    ) -> tuple[Array, Array]:
-        log_scales = jnp.log(scales[factor]) + jnp.array([0, 1]) * steps[factor]
+    def redraw(h: Array, _: Array, precision: Array, linear: Array, scales: Array) -> tuple[Array, Array]:
+        log_scales = jnp.log(scales[h]) + jnp.array([0, 1]) * steps[h]
         variance = jnp.exp(2 * log_scales)
         inflation = 1 + variance[:, None] * precision
-        old, new = (
-            log_scale_density(log_scales, ScalePrior(HALF_CAUCHY))
-            - (jnp.log(inflation) + linear**2 / precision / inflation).sum(1) / 2
-            - log_scales
-            - unit_theta[factor] ** 2 / variance / 2
-        )
-        variance = jnp.where(jnp.log(height[factor]) < new - old, variance[1], variance[0])
-        drawn = draw_normal(precision + 1 / variance, linear, noise[factor])
-        return drawn, scales.at[factor].set(jnp.sqrt(variance))
+        log_evidence = -(jnp.log(inflation) + linear**2 / precision / inflation).sum(1) / 2
+        log_others = -others.shape[1] * log_scales - (others[h] ** 2).sum() / variance / 2
+        old, new = log_scale_density(log_scales, ScalePrior()) + log_evidence + log_others
+        variance = jnp.where(jnp.log(height[h]) < new - old, variance[1], variance[0])
+        return draw_normal(precision + 1 / variance, linear, noise[h]), scales.at[h].set(jnp.sqrt(variance))
 
+    gram, cross = score_statistics(state, data)
     loadings, scales = scan_factors(
-        redraw,
-        state.loadings,
-        *score_statistics(state, data),
-        state.psi**-2,
-        state.loading_scale,
-        data.n_factors,
+        redraw, state.loadings, gram, cross, state.psi**-2, state.loading_scale, data.n_factors
     )
     return state._replace(loadings=loadings, loading_scale=scales)
 
 
-def update_horseshoe_loadings(
-    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
-) -> RegressionState:
-    """The paper's loadings, each factor's together with its θ, then their local scales and τ.
-
-    y speaks of a factor's loadings through one number, so a draw from X alone is corrected along γ.
-    """
-    assert state.loading_local_scale is not None
-    k, p = state.loadings.shape
-    noise = stream.normal(k, p + 2)
-    theta_star, gamma = effects(state, prior)
-    gram, cross = score_statistics(state, data)
-    projected = state.scores @ factor_target(state, data, gamma)
-    prior_precision = (state.loading_scale[:, None] * state.loading_local_scale) ** -2
-    theta_variance = (theta_spread(state) * state.theta_local_scale) ** 2
-
-    def redraw(h: Array, _: Array, precision: Array, linear: Array, theta_star: Array) -> tuple[Array, Array]:
-        precision += prior_precision[h]
-        free = draw_normal(precision, linear, noise[h, 2:])
-        estimate = theta_star[h] + (projected[h] - gram[h] @ theta_star) / gram[h, h]
-        error = state.scales["sigma"] ** 2 / gram[h, h]
-        total = error + theta_variance[h]
-        pull = gamma / precision
-        new = free - pull * (estimate + gamma @ free + jnp.sqrt(total) * noise[h, 0]) / (total + gamma @ pull)
-        share = theta_variance[h] / total
-        theta = (estimate + gamma @ new) * share + jnp.sqrt(error * share) * noise[h, 1]
-        return new, theta_star.at[h].set(theta - gamma @ new)
-
-    loadings, theta_star = scan_factors(
-        redraw, state.loadings, gram, cross, state.psi**-2, theta_star, data.n_factors
-    )
-    active = active_factors(state, data)
-    theta = jnp.where(active, theta_star + loadings @ gamma, 0)
-    tau = state.loading_scale[0]
-    local = slice_local_scales(stream, state.loading_local_scale, loadings / tau)
-    local = jnp.where(active[:, None], local, 1)
-    squares = ((loadings / local) ** 2).sum() + ((theta / state.theta_local_scale) ** 2).sum()
-    tau = update_scales(stream, tau, data.n_factors * (p + 1), squares, HALF_CAUCHY)
-    return state._replace(
-        loadings=loadings, theta=theta, loading_local_scale=local, loading_scale=jnp.full(k, tau)
-    )
-
-
 def update_means_and_noise(
-    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
-) -> RegressionState:
-    """μ, then ψ. The paper's λ = γ ψ moves with ψ, which leaves y's likelihood unchanged."""
-    n, p = data.X.shape
-    residuals = predictors(state, data) - state.scores.T @ state.loadings
-    precision = state.psi**-2
+    stream: Stream, state: FactorState, data: FactorData, location_scale: float
+) -> FactorState:
+    """Draws μ from its normal conditional, then targets ψ given X alone, above the noise floor."""
+    residuals, precision = state.predictors(data) - state.scores.T @ state.loadings, state.psi**-2
     x_mean = draw_normal(
-        n * precision + prior.location_scale**-2,
-        residuals.sum(0) * precision,
-        stream.normal(p),
+        data.weights.sum() * precision + location_scale**-2,
+        data.weights @ residuals * precision,
+        stream.normal(len(precision)),
     )
-    shrinkage = None
-    if prior.is_paper:
-        shrinkage = (
-            precision * (state.direct / (state.scales["direct_scale"] * state.direct_local_scale)) ** 2
-        )
-    squares = ((residuals - x_mean) ** 2).sum(0)
-    psi = update_scales(stream, state.psi, n, squares, STRAWDERMAN_BERGER, data.noise_floor, shrinkage)
-    direct = state.direct * psi / state.psi if prior.is_paper else state.direct
-    return state._replace(x_mean=x_mean, psi=psi, direct=direct)
+    squares = (data.weights[:, None] * (residuals - x_mean) ** 2).sum(0)
+    psi = update_scales(stream, state.psi, data.n_rows, squares, STRAWDERMAN_BERGER, data.noise_floor)
+    return state._replace(x_mean=x_mean, psi=psi)
 
 
-def shear(stream: Stream, state: RegressionState, data: RegressionData) -> RegressionState:
-    """Mix a few factors into all the others. θ moves as one more variable's loadings."""
-    local = jnp.ones_like(state.loadings) if state.loading_local_scale is None else state.loading_local_scale
-    spread = jnp.column_stack(
-        [state.loading_scale[:, None] * local, theta_spread(state) * state.theta_local_scale]
+# Scores and loadings pin each other, so Gibbs steps alone barely move along the three directions below.
+# Each move draws a map of the factors from its conditional (Liu and Sabatti 2000), and changes no fitted value.
+
+
+def shear(
+    stream: Stream,
+    state: FactorState,
+    data: FactorData,
+    others: Float[Array, "k m"],
+    prior_sd: Float[Array, "k p+m"],
+) -> tuple[FactorState, Float[Array, "k m"]]:
+    """Mix a few factors into all the rest. The loadings and ``others`` are normal with ``prior_sd``."""
+    k, p = state.loadings.shape
+    sources = (stream.uniform(SHEARS) * data.n_factors).astype(int)
+    loadings, gram = jnp.hstack([state.loadings, others]), state.scores * data.weights @ state.scores.T
+    loadings, score_map = shear_factors(
+        loadings, prior_sd**-2, gram, sources, stream.normal(SHEARS, k), data.n_factors
     )
-    moved, score_map = shear_factors(
-        jnp.column_stack([state.loadings, state.theta]),
-        spread**-2,
-        state.scores @ state.scores.T,
-        (stream.uniform(SHEARS) * data.n_factors).astype(int),
-        stream.normal(SHEARS, len(state.theta)),
-        data.n_factors,
-    )
-    return state._replace(loadings=moved[:, :-1], theta=moved[:, -1], scores=score_map @ state.scores)
+    return state._replace(loadings=loadings[:, :p], scores=score_map @ state.scores), loadings[:, p:]
 
 
-def move_factors(
-    stream: Stream, state: RegressionState, data: RegressionData, prior: RegressionPrior
-) -> RegressionState:
-    """Shear, shift and stretch the scores against the means and the loadings."""
-    state = shear(stream, state, data)
-    n = len(data.y)
-    theta_star, _ = effects(state, prior)
-    means = jnp.append(state.x_mean, state.alpha[0])
-    loadings = jnp.column_stack([state.loadings, theta_star])
-    shift = draw_shift(stream, state.scores, loadings, means, prior.location_scale)
-    means -= shift @ loadings
-    scores = state.scores + shift[:, None]
+def shift(
+    stream: Stream,
+    state: FactorState,
+    data: FactorData,
+    others: Float[Array, "k m"],
+    other_means: Float[Array, " m"],
+    location_scale: float,
+) -> tuple[FactorState, Float[Array, " m"]]:
+    """f → f + c and μ → μ − Bᵀc. The scores' prior proposes c, and the means' prior may reject it."""
+    (k, p), total = state.loadings.shape, data.weights.sum()
+    offset = stream.normal(k) / jnp.sqrt(total) - state.scores @ data.weights / total
+    means, change = jnp.append(state.x_mean, other_means), offset @ jnp.hstack([state.loadings, others])
+    accept = jnp.log(stream.uniform()) < change @ (means - change / 2) / location_scale**2
+    means, scores = means - accept * change, state.scores + accept * offset[:, None]
+    return state._replace(scores=scores, x_mean=means[:p]), means[p:]
 
-    squares = (scores**2).sum(1)
-    if prior.is_paper:
-        active_squares = squares @ active_factors(state, data)
-        stretch = draw_stretch(stream, n * data.n_factors, active_squares, state.loading_scale[0])[None]
-    else:
-        stretch = jnp.where(
-            active_factors(state, data), draw_stretch(stream, n, squares, state.loading_scale), 1
-        )
-    return state._replace(
-        x_mean=means[:-1],
-        alpha=state.alpha.at[0].set(means[-1]),
-        scores=scores * stretch[:, None],
-        loadings=state.loadings / stretch[:, None],
-        theta=state.theta / stretch,
-        loading_scale=state.loading_scale / stretch,
-    )
+
+def stretch(
+    stream: Stream, state: FactorState, data: FactorData, others: Float[Array, "k m"]
+) -> tuple[FactorState, Float[Array, "k m"]]:
+    """f → cf, and the loadings and τ over c. The scores' prior proposes c², and τ's prior may reject it."""
+    scale, in_use = state.loading_scale, state.in_use(data)
+    count, squares = data.n_rows, state.scores**2 @ data.weights
+    if not scale.ndim:  # All factors share one τ, and so one c.
+        count, squares, in_use = count * data.n_factors, squares @ in_use, in_use.any()
+    uniforms = stream.uniform(2, *scale.shape)
+    variate, success = try_gamma(count / 2, stream.normal(*scale.shape), uniforms[0])
+    proposal = jnp.sqrt(2 * variate / squares)
+    new, old = log_scale_density(jnp.log(jnp.stack([scale / proposal, scale])), ScalePrior())
+    ratio = jnp.where(in_use & success & (jnp.log(uniforms[1]) < new - old), proposal, 1)
+    column = ratio[..., None]
+    moved = {"scores": state.scores * column, "loadings": state.loadings / column}
+    return state._replace(**moved, loading_scale=scale / ratio), others / column

@@ -1,26 +1,55 @@
-"""Partial factor regression (Hahn, Carvalho and Mukherjee 2013)."""
+"""The NumPyro statement of partial factor regression, dense and sparse."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
-from pfr_numpyro.kernel.arguments import read_n_factors
+from pfr_numpyro.kernel import rows
+from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_array, read_n_factors, read_table
 from pfr_numpyro.kernel.blocks import Block
-from pfr_numpyro.kernel.distributions import BetaPrimeScale
-from pfr_numpyro.kernel.shrinkage import sample_horseshoe
+from pfr_numpyro.kernel.distributions import StrawdermanBerger
+from pfr_numpyro.regression.adapter import RegressionAdapter
+from pfr_numpyro.regression.factors import FactorState
+from pfr_numpyro.regression.likelihoods import ResponseKind
+from pfr_numpyro.regression.likelihoods.base import Likelihood
 from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.response import Parameters, PartialFactor, observe_data, read_data, sample_shared
+from pfr_numpyro.regression.state import integrate_scores
+from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.variants import sampler_type
+from pfr_numpyro.spectral import rank
+
+
+class PartialFactor(NamedTuple):
+    """What a regression model returns.
+
+    E(y | x) is ``intercept + x @ beta`` plus the covariates' terms and the offset, and y scatters around
+    that by ``residual_sd``. ``mean`` also knows the rows' scores, and y scatters around it by ``sigma``.
+    With ``marginal=True`` there are no scores, so the second pair is the first. For a probit, ``beta``
+    and ``intercept`` are divided by ``residual_sd``.
+    """
+
+    beta: Float[Array, " p"]
+    intercept: Float[Array, ""]
+    residual_sd: Float[Array, ""]
+    scores: Float[Array, "n k"] | None
+    loadings: Float[Array, "p k"]
+    psi: Float[Array, " p"]
+    x_mean: Float[Array, " p"]
+    mean: Float[Array, " n"]
+    sigma: Float[Array, ""]
+    y: Float[Array, " n"]
 
 
 def partial_factor(
     X: Float[ArrayLike, "n p"],
     y: Float[ArrayLike, " n"] | None = None,
     n_factors: int | str = "auto",
-    offset: Float[ArrayLike, "#n"] = 0.0,
+    offset: Float[ArrayLike, "*#n"] = 0.0,
     *,
     covariates: Float[ArrayLike, "n c"] | None = None,
     prior: str | RegressionPrior = "default",
@@ -44,44 +73,122 @@ def partial_factor(
     marginal
         The form for plain NUTS and SVI: the scores are integrated out, and coefficients are non-centred.
     """
-    prior = RegressionPrior.resolve(prior, binary=binary, dtype=jnp.result_type(float).name)
-    block = Block("regression", centered=not marginal, settings={"prior": prior, "binary": binary})
-    X = read_data(block, X, y, offset, covariates, binary)
-    p, k = X.shape[1], read_n_factors(block, n_factors, X)
-    scales, x_mean, psi, alpha = sample_shared(block, k, noise_floor)
-    direct_high = prior.local_scale(p, binary).high
-    gamma = sample_horseshoe(block, "direct", scales["direct_scale"], "feature", high=direct_high)
-    loadings, theta = jnp.zeros((p, 0)), jnp.zeros(0)
-    if k:
-        loadings, theta = _sample_factors(block, prior, scales, k, binary)
-    if prior.is_paper:
-        gamma = gamma / psi
-        theta = theta - gamma @ loadings
-    elif k:
-        gamma = gamma + block.shrunk("ridge", scales["ridge_scale"], "feature")
-    return observe_data(
-        block, Parameters(x_mean, loadings, psi, alpha, theta, gamma, scales["sigma"]), binary
-    )
+    block = _read_data(Block(RegressionAdapter, centered=not marginal), X, y, offset, covariates)
+    spec = _specify(block, prior, "binary" if binary else "continuous", n_factors, sparse=False)
+    return _state_model(block, spec, noise_floor)
 
 
-def _sample_factors(
-    block: Block, prior: RegressionPrior, scales: dict[str, Any], k: int, binary: bool
-) -> tuple[Float[Array, "p k"], Float[Array, " k"]]:
-    """The loadings and θ."""
-    block.dimensions(factor=k)
-    theta_local = block.sample(
-        "theta_local_scale", BetaPrimeScale(*prior.theta_local_scale(binary)), "factor"
-    )
-    block.follow_draws(factor=len(theta_local))
-    if prior.is_paper:
-        theta_spread = block.sample("loading_scale", dist.HalfCauchy())
-        loadings = sample_horseshoe(
-            block, "loadings", theta_spread, "feature", "factor", local="loading_local_scale"
+def sparse_partial_factor(
+    X: Float[ArrayLike, "n p"],
+    y: Float[ArrayLike, " n"] | None = None,
+    n_factors: int | str = "auto",
+    offset: Float[ArrayLike, "*#n"] = 0.0,
+    *,
+    covariates: Float[ArrayLike, "n c"] | None = None,
+    prior: str | RegressionPrior = "default",
+    expected_direct_effects: float | None = None,
+    noise_floor: Float[ArrayLike, ""] | None = None,
+    binary: bool = False,
+) -> PartialFactor:
+    """``partial_factor`` with point masses: each coefficient is a slab value times an indicator.
+
+    ``expected_direct_effects`` fixes the prior mean number of predictors with a direct effect.
+    """
+    block = _read_data(Block(RegressionAdapter), X, y, offset, covariates)
+    kind: ResponseKind = "binary" if binary else "continuous"
+    spec = _specify(block, prior, kind, n_factors, sparse=True, expected=expected_direct_effects)
+    return _state_model(block, spec, noise_floor)
+
+
+def _read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Block:
+    """Check the data, keep it as the block's inputs, and name its axes."""
+    n, p = read_table(block, X, None, None).shape
+    design = np.ones((n, 1))
+    if covariates is not None:
+        covariates = read_array("covariates", covariates, n, None)
+        design = (jnp if is_traced(covariates) else np).column_stack([design, covariates])
+    block.inputs |= {"design": design, "offset": read_array("offset", offset, *[n][: np.ndim(offset)])}
+    if y is not None:
+        block.inputs["y"] = read_array("y", y, n, gaps=True)
+    block.dimensions(row=n, feature=p, covariate=design.shape[1])
+    return block
+
+
+def _specify(
+    block: Block,
+    prior: str | RegressionPrior,
+    kind: ResponseKind,
+    n_factors: Any,
+    sparse: bool,
+    **options: Any,
+) -> RegressionSampler:
+    prior, X = RegressionPrior.resolve(prior, dtype=jnp.result_type(float).name), block.inputs["X"]
+    variant = sampler_type(prior, sparse)
+    k = read_n_factors(block, n_factors, X, variant.choose_n_factors)
+    spec = block.settings["sampler"] = variant.build(prior, kind, X.shape[1], k, **options)
+    if "y" in block.inputs and not is_traced(block.inputs["y"]):
+        spec.likelihood.check(block.inputs["y"])
+    if spec.likelihood.has_precisions and not block.centered:
+        raise ValueError(
+            f"With {spec.likelihood.name} noise the scores cannot be integrated out: use marginal=False."
         )
+    return spec
+
+
+def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> PartialFactor:
+    floor = block.inputs["noise_floor"] = _read_noise_floor(block, spec, noise_floor)
+    sigma = block.scale("sigma", spec.noise_prior)
+    scales = [block.scale(term.scale_site, term.scale_prior) for term in spec.terms]
+    x_mean = block.sample("x_mean", dist.Normal(0, spec.location_scale), "feature")
+    psi = block.sample("psi", StrawdermanBerger(floor), "feature")
+    alpha = block.sample("alpha", dist.Normal(0, spec.location_scale), "covariate")
+    factors = FactorState._make([None, jnp.zeros((0, len(psi))), jnp.ones(0), x_mean, psi, None, None])
+    if spec.n_factors:
+        block.dimensions(factor=spec.n_factors)
+        factors = spec.sample_loadings(block, factors)
+
+    pairs = zip(spec.terms, scales, strict=True)
+    coefficients = [
+        term.sample(block, scale, factors) if term.size else jnp.zeros(0) for term, scale in pairs
+    ]
+    effects = spec.reparameterize(*spec.add_terms(coefficients), factors)
+
+    X, scores = rows.observe_predictors(block, x_mean, factors.loadings.T, psi)
+    marginal = integrate_scores(factors.loadings, psi, x_mean, effects)
+    residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
+    mean = block.inputs["offset"] + block.inputs["design"] @ alpha
+    if scores is None:
+        mean, sigma = mean + marginal.intercept_shift + X @ marginal.beta, residual_sd
     else:
-        loading_scale = block.sample("loading_scale", dist.HalfCauchy(), "factor")
-        loadings = block.shrunk("loadings", loading_scale, "feature", "factor")
-        theta_spread = scales["theta_scale"] * loading_scale
-    return loadings, block.shrunk(
-        "theta", theta_spread * theta_local, "factor", local_scale="theta_local_scale"
+        mean = mean + scores @ effects.theta_star + X @ effects.gamma
+    block.inputs["mean"] = mean
+    y, unit = _observe_response(block, spec.likelihood, mean, sigma), spec.likelihood.unit(residual_sd)
+    beta = block.record("beta", marginal.beta / unit, "feature")
+    intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
+    residual_sd = block.record("residual_sd", residual_sd)
+    return PartialFactor(
+        beta, intercept, residual_sd, scores, factors.loadings.T, psi, x_mean, mean, sigma, y
     )
+
+
+def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:
+    """The least ψ: as given, or else from X's residuals about its principal components."""
+    if given is not None:
+        if not is_traced(given) and not (np.ndim(given) == 0 and 0 <= given < np.inf):
+            raise ValueError(f"noise_floor must be a finite number of at least 0, not {given!r}.")
+        return given
+    if not spec.prior.noise_floor:
+        return spec.prior.min_noise
+    return block.statistic("noise_floor", lambda X: rank.noise_floor(X, spec.n_factors, spec.prior), ())
+
+
+def _observe_response(
+    block: Block, likelihood: Likelihood, mean: Float[Array, " n"], sigma: Float[Array, ""]
+) -> Shaped[Array, " n"]:
+    """Gaps are integrated out, and stay NaN in the result."""
+    fn, y = likelihood.distribution(mean, sigma), block.inputs.get("y")
+    if y is None and block.predicting:
+        return block.record("y", fn.sample(rows.prediction_key()), "row")
+    if y is not None and count_gaps(block, "y", y):
+        fn = fn.mask(~is_gap(y))
+    return block.sample("y", fn, "row", obs=y)

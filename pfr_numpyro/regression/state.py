@@ -1,104 +1,125 @@
-"""The state and data of partial factor regression, and what follows from them.
+"""The data and state of a regression, in two halves: X's factor model, and y's regression on it.
 
-Whatever the prior, the model can be written
-
-    X = 1 μᵀ + F Bᵀ + noise,    y = offset + C α + F θ* + X γ + σ ε,
-
-and ``effects`` gives θ* and γ. C starts with a column of ones.
+Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + σ ε_i / √v_i. The covariates c start with a one.
+Row i has the weight v_i, which is zero if it has no response, and must be zero if X's half leaves it out.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Float
 
-from pfr_numpyro.regression.marginal import Marginal
-from pfr_numpyro.regression.prior import RegressionPrior
+from pfr_numpyro.core.low_rank import cholesky, score_posterior
+from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.terms.base import TermState
+
+
+class ResponseData(NamedTuple):
+    """``grams`` has the terms' Gram matrices that were computed once, by their place among the terms."""
+
+    y: Float[Array, " n"]
+    weights: Float[Array, " n"]
+    covariates: Float[Array, "n c"]
+    offset: Float[Array, " n"]
+    grams: dict[int, Float[Array, "n n"]]
+
+
+class ResponseState(NamedTuple):
+    """``terms`` start with the direct effects and the factor effects.
+
+    ``log_steps`` are the sizes of the scales' Metropolis steps. The last two fields are the likelihood's.
+    """
+
+    terms: tuple[TermState, ...]
+    alpha: Float[Array, " c"]
+    sigma: Float[Array, ""]
+    log_steps: Float[Array, " move"]
+    latent_y: Float[Array, " n"] | None = None
+    precisions: Float[Array, " n"] | None = None
+
+    @property
+    def direct(self) -> TermState:
+        return self.terms[0]
+
+    @property
+    def theta(self) -> TermState:
+        return self.terms[1]
+
+    @property
+    def scales(self) -> Float[Array, " scale"]:
+        """σ and the terms' global scales."""
+        return jnp.stack([self.sigma, *(term.scale for term in self.terms)])
+
+    def with_effects(self, *, direct: Any = None, theta: Any = None) -> "ResponseState":
+        """The same state with other coefficients in the first two terms."""
+        first = (
+            term if values is None else term._replace(coefficients=values)
+            for term, values in zip(self.terms, (direct, theta), strict=False)
+        )
+        return self._replace(terms=(*first, *self.terms[2:]))
+
+    def with_each(self, field: str, values: Sequence[Any]) -> "ResponseState":
+        """The same state with one field of every term replaced."""
+        pairs = zip(self.terms, values, strict=True)
+        return self._replace(terms=tuple(term._replace(**{field: value}) for term, value in pairs))
+
+    def working_y(self, data: ResponseData) -> Float[Array, " n"]:
+        """The response whose noise is normal."""
+        return data.y if self.latent_y is None else self.latent_y
+
+    def row_weights(self, data: ResponseData) -> Float[Array, " n"]:
+        """Each row's noise precision, times σ²."""
+        return data.weights if self.precisions is None else data.weights * self.precisions
 
 
 class RegressionData(NamedTuple):
-    """What a fit holds fixed. Only the first ``n_factors`` of the state's k factors are in use.
-
-    A probit's ``y`` is ±1. Gaps hold zeros, and a mask is None where there are none. ``gram`` is X Xᵀ,
-    if that is worth keeping.
-    """
-
-    X: Float[Array, "n p"]
-    y: Float[Array, " n"]
-    covariates: Float[Array, "n c"]
-    offset: Float[Array, " n"]
-    noise_floor: Float[Array, ""]
-    n_factors: Int[Array, ""]
-    X_gaps: Bool[Array, "n p"] | None = None
-    y_gaps: Bool[Array, " n"] | None = None
-    gram: Float[Array, "n n"] | None = None
+    factors: FactorData
+    response: ResponseData
 
 
 class RegressionState(NamedTuple):
-    """One point of the chain, named as the model's sites are. What a prior lacks is None."""
-
-    scores: Float[Array, "k n"]
-    loadings: Float[Array, "k p"]
-    loading_scale: Float[Array, " k"]
-    loading_local_scale: Float[Array, "k p"] | None
-    x_mean: Float[Array, " p"]
-    psi: Float[Array, " p"]
-    theta: Float[Array, " k"]
-    theta_local_scale: Float[Array, " k"]
-    direct: Float[Array, " p"]
-    direct_local_scale: Float[Array, " p"]
-    ridge: Float[Array, " p"] | None
-    alpha: Float[Array, " c"]
-    scales: dict[str, Float[Array, ""]]
-    filled_X: Float[Array, "n p"] | None
-    latent_y: Float[Array, " n"] | None
-    log_steps: Float[Array, " m"]
+    factors: FactorState
+    response: ResponseState
 
 
-def predictors(state: RegressionState, data: RegressionData) -> Float[Array, "n p"]:
-    return data.X if state.filled_X is None else state.filled_X
+class Effects(NamedTuple):
+    """All terms together: θ*, the coefficients of the scores, and γ, those of X."""
+
+    theta_star: Float[Array, " k"]
+    gamma: Float[Array, " p"]
 
 
-def direct_design(
-    state: RegressionState, data: RegressionData, prior: RegressionPrior
-) -> Float[Array, "n p"]:
-    """The columns that the direct effects multiply: X or, in the paper's prior, its scaled residuals."""
-    design = predictors(state, data)
-    return (design - state.scores.T @ state.loadings) / state.psi if prior.is_paper else design
+class Marginal(NamedTuple):
+    """The regression of y on X alone. The scores add ``factor_variance`` to σ², at unit weights."""
+
+    beta: Float[Array, " p"]
+    intercept_shift: Float[Array, ""]
+    factor_variance: Float[Array, ""]
 
 
-def response(state: RegressionState, data: RegressionData) -> Float[Array, " n"]:
-    return data.y if state.latent_y is None else state.latent_y
+def integrate_scores(
+    loadings: Float[Array, "k p"], psi: Float[Array, " p"], x_mean: Float[Array, " p"], effects: Effects
+) -> Marginal:
+    """β = γ + Ψ⁻²BᵀP⁻¹θ* and var(y | x) − σ² = θ*ᵀP⁻¹θ*, where P is the scores' precision given x."""
+    posterior = score_posterior(jnp.asarray(loadings), psi**-2.0)
+    solved = cho_solve((cholesky(posterior.precision), True), effects.theta_star)
+    through_factors = solved @ posterior.projection
+    return Marginal(effects.gamma + through_factors, -through_factors @ x_mean, solved @ effects.theta_star)
 
 
-def active_factors(state: RegressionState, data: RegressionData) -> Bool[Array, " k"]:
-    return jnp.arange(len(state.theta)) < data.n_factors
-
-
-def theta_spread(state: RegressionState) -> Float[Array, " k"]:
-    """θ's prior standard deviation over its local scale."""
-    return state.scales.get("theta_scale", 1.0) * state.loading_scale
-
-
-def effects(state: RegressionState, prior: RegressionPrior) -> tuple[Float[Array, " k"], Float[Array, " p"]]:
-    """θ* and γ."""
-    if prior.is_paper:
-        gamma = state.direct / state.psi
-        return state.theta - state.loadings @ gamma, gamma
-    return state.theta, state.direct if state.ridge is None else state.direct + state.ridge
+def known_mean(
+    state: RegressionState, data: RegressionData, slopes: Float[Array, " p"]
+) -> Float[Array, " n"]:
+    """offset + Cα + X ``slopes``."""
+    linear = data.response.covariates @ state.response.alpha + state.factors.predictors(data.factors) @ slopes
+    return data.response.offset + linear
 
 
 def factor_target(
     state: RegressionState, data: RegressionData, gamma: Float[Array, " p"]
 ) -> Float[Array, " n"]:
-    """The part of y that is left for F θ* and the noise."""
-    return (
-        response(state, data) - data.offset - data.covariates @ state.alpha - predictors(state, data) @ gamma
-    )
-
-
-def fitted_values(state: RegressionState, data: RegressionData, marginal: Marginal) -> Float[Array, " n"]:
-    """E(y | x) for the training rows."""
-    linear = data.covariates @ state.alpha + predictors(state, data) @ marginal.beta
-    return data.offset + marginal.intercept_shift + linear
+    """The part of y that is left for Fθ* and the noise."""
+    return state.response.working_y(data.response) - known_mean(state, data, gamma)

@@ -1,67 +1,162 @@
-"""The sweep of partial factor regression, for a continuous or a binary response."""
+"""The sweep of partial factor regression: its steps in order, where it starts, and what it records."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
-from pfr_numpyro.regression import factors
-from pfr_numpyro.regression.coefficients import update_coefficients
-from pfr_numpyro.regression.marginal import integrate_scores
-from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.rows import update_rows
-from pfr_numpyro.regression.state import (
-    RegressionData,
-    RegressionState,
-    effects,
-    fitted_values,
-)
+from pfr_numpyro.regression import coefficients, rows
+from pfr_numpyro.regression import factors as factor_model
+from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.specification import Specification
+from pfr_numpyro.regression.start import start_factors, start_response
+from pfr_numpyro.regression.state import RegressionData as Data
+from pfr_numpyro.regression.state import RegressionState as State
+from pfr_numpyro.regression.state import ResponseState, integrate_scores, known_mean
+from pfr_numpyro.spectral import rank
+
+SMALL_TABLE = 100_000
 
 
-@dataclass(frozen=True)
-class RegressionSampler:
-    """The ``Sampler`` for ``models.partial_factor``."""
+class Step(NamedTuple):
+    """One part of a sweep, and the sites that it is there to sample. It may move others too."""
 
-    prior: RegressionPrior
-    binary: bool = False
+    update: Callable[[Stream, State, Data, Clock], State]
+    sites: Collection[str]
 
-    def sweep(
-        self, key: PRNGKeyArray, state: RegressionState, data: RegressionData, clock: Clock
-    ) -> RegressionState:
-        return with_stream(self.update, key, state, data, clock)
 
-    def update(
-        self, stream: Stream, state: RegressionState, data: RegressionData, clock: Clock
-    ) -> RegressionState:
-        prior, k = self.prior, len(state.theta)
-        sigma_prior = prior.global_scales(len(state.psi), k, self.binary)["sigma"]
+class RegressionSampler(Specification):
+    """The ``Sampler`` for ``models.partial_factor`` under the default prior, and the base of the others."""
 
-        if k and prior.is_paper:
-            state = factors.update_horseshoe_loadings(stream, state, data, prior)
-        elif k:
-            state = factors.update_normal_loadings(stream, state, data)
-        state = factors.update_means_and_noise(stream, state, data, prior)
-        if k:
-            state = factors.move_factors(stream, state, data, prior)
+    # Whether the kernel may run some of the steps without the rest.
+    separable: ClassVar[bool] = True
 
-        state = update_coefficients(stream, state, data, clock, prior, self.binary)
-        return update_rows(stream, state, data, prior, sigma_prior, self.binary)
+    @staticmethod
+    def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
+        return rank.choose_n_factors(X)
 
-    def record(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
-        """The regression of y on X. A probit's scale is arbitrary, so it is given in residual sds."""
-        marginal = integrate_scores(state.loadings, state.psi, state.x_mean, *effects(state, self.prior))
-        residual_sd = jnp.sqrt(state.scales["sigma"] ** 2 + marginal.factor_variance)
+    @staticmethod
+    def capacity(n_factors: int, n: int, p: int) -> int:
+        """Room for an automatic number of factors, in coarse steps, so that the next fold reuses the program."""
+        step = 24 if n * p <= SMALL_TABLE else 8
+        return min(-(-n_factors // step) * step, rank.most_automatic_factors(n, p))
+
+    def start_factors(self, data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
+        return start_factors(data, self.n_factors, count, rng)
+
+    def start(self, data: Data, count: int, rng: np.random.Generator) -> list[State]:
+        starts = self.start_factors(data.factors, count, rng)
+        return [State(factors, start_response(self, data, rng)) for factors in starts]
+
+    def starting_sites(
+        self, state: State, rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, Any]:
+        """What the kernel's start needs besides ``to_sites``, whatever the values of the ``fixed`` sites."""
+        sites: dict[str, Any] = {}
+        for term, term_state in zip(self.terms, state.response.terms, strict=True):
+            sites |= term.starting_sites(term_state, state.factors, rng)
+        return sites
+
+    @property
+    def steps(self) -> list[Step]:
+        of_terms = [name for term in self.terms for name in (term.name, term.scale_site, term.local_site)]
+        steps = [
+            Step(self.update_loadings, ["loadings", "loading_scale", "loading_local_scale"]),
+            Step(self.update_noise, ["x_mean", "psi"]),
+            Step(self.move_factors, []),
+            Step(self.update_response, ["sigma", "alpha", *of_terms]),
+            Step(self.update_rows, ["sigma", "scores", "X_missing"]),
+        ]
+        return steps if self.n_factors else [steps[1], *steps[3:]]
+
+    def sweep(self, key: PRNGKeyArray, state: State, data: Data, clock: Clock) -> State:
+        return with_stream(run_steps, key, self.steps, state, data, clock)
+
+    def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """θ's prior shares the loadings' scales."""
+        theta = state.response.theta
+        units = (theta.coefficients / (theta.scale * theta.local_scale))[:, None]
+        return state._replace(
+            factors=factor_model.update_normal_loadings(stream, state.factors, data.factors, units)
+        )
+
+    def update_noise(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        moved = factor_model.update_means_and_noise(stream, state.factors, data.factors, self.location_scale)
+        return state._replace(factors=moved)
+
+    def loading_sd(self, factors: FactorState) -> Float[Array, "k p"]:
+        return jnp.broadcast_to(factors.loading_scale[:, None], factors.loadings.shape)
+
+    def move_factors(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """Shear, shift and stretch the scores. θ and the intercept move as one more variable's parameters."""
+        factors, response = state
+        theta_sd = response.theta.scale * self.terms[1].prior_sd(response.theta, factors)
+        prior_sd = jnp.column_stack([self.loading_sd(factors), theta_sd])
+        theta = response.theta.coefficients[:, None]
+        factors, theta = factor_model.shear(stream, factors, data.factors, theta, prior_sd)
+
+        theta_star = self.effects(State(factors, response.with_effects(theta=theta[:, 0]))).theta_star
+        factors, intercept = factor_model.shift(
+            stream, factors, data.factors, theta_star[:, None], response.alpha[:1], self.location_scale
+        )
+        factors, theta = factor_model.stretch(stream, factors, data.factors, theta)
+        alpha = response.alpha.at[0].set(intercept[0])
+        return State(factors, response.with_effects(theta=theta[:, 0])._replace(alpha=alpha))
+
+    def update_collapsed(
+        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+    ) -> tuple[ResponseState, Residual]:
+        return coefficients.update_collapsed(self, stream, state, data, design, clock)
+
+    def update_response(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """The collapsed block of scales and coefficients, then the local scales given the coefficients."""
+        design = coefficients.weighted_design(self, state, data)
+        response, _ = self.update_collapsed(
+            stream, state, data, design.compressed() if design.tall else design, clock
+        )
+        response = coefficients.undo_if_singular(response, state.response)
+        pairs = zip(self.terms, response.terms, strict=True)
+        local_scales = [term.update_local_scales(stream, each, state.factors) for term, each in pairs]
+        theta = jnp.where(state.factors.in_use(data.factors), response.theta.coefficients, 0)
+        return state._replace(
+            response=response.with_each("local_scale", local_scales).with_effects(theta=theta)
+        )
+
+    def update_rows(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        state = rows.update_scores(self, stream, state, data)
+        if data.factors.gaps is not None:
+            state = rows.update_gaps(self, stream, state, data)
+        return rows.update_precisions(self, stream, state, data) if self.likelihood.has_precisions else state
+
+    def record(self, state: State, data: Data) -> dict[str, Array]:
+        """The regression of y on X alone, in the likelihood's unit, and each row's log likelihood under it."""
+        factors, response = state
+        marginal = integrate_scores(factors.loadings, factors.psi, factors.x_mean, self.effects(state))
+        fitted = known_mean(state, data, marginal.beta) + marginal.intercept_shift
+        variance = rows.noise_variance(response.sigma**2, response.row_weights(data.response))
+        variance += marginal.factor_variance * data.factors.row_variance
         draw = {
             "beta": marginal.beta,
-            "alpha": state.alpha.at[0].add(marginal.intercept_shift),
-            "fitted": fitted_values(state, data, marginal),
-            "sigma": state.scales["sigma"],
-            "residual_sd": residual_sd,
+            "alpha": response.alpha.at[0].add(marginal.intercept_shift),
+            "fitted": fitted,
+            "sigma": response.sigma,
+            "residual_sd": jnp.sqrt(response.sigma**2 + marginal.factor_variance),
         }
-        return {name: value / residual_sd for name, value in draw.items()} if self.binary else draw
+        unit = self.likelihood.unit(draw["residual_sd"])
+        log_likelihood = self.likelihood.log_density(data.response.y, fitted, variance)
+        return {name: value / unit for name, value in draw.items()} | {"log_likelihood": log_likelihood}
 
-    def snapshot(self, state: RegressionState, data: RegressionData) -> dict[str, Array]:
-        return {"loadings": state.loadings, "psi": state.psi, "x_mean": state.x_mean}
+    def snapshot(self, state: State, data: Data) -> dict[str, Array]:
+        return {"loadings": state.factors.loadings, "psi": state.factors.psi, "x_mean": state.factors.x_mean}
+
+
+def run_steps(stream: Stream, steps: Sequence[Step], state: State, data: Data, clock: Clock) -> State:
+    for step in steps:
+        state = step.update(stream, state, data, clock)
+    return state

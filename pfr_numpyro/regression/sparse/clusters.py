@@ -12,25 +12,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from pfr_numpyro.core.low_rank import cholesky
 from pfr_numpyro.core.random import draw_category
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import cholesky
 from pfr_numpyro.regression.sparse.memberships import cluster_log_prior, cluster_totals, draw_clusters
 from pfr_numpyro.regression.sparse.point_masses import draw_point_mass, two_sided_evidence
-from pfr_numpyro.regression.sparse.prior import clear_strength
+from pfr_numpyro.regression.sparse.prior import significance_threshold
 
 STRONGEST_BOND = 0.95
 PRIOR_PROPOSALS = 0.25
 
 
-class LoadingTerms(NamedTuple):
-    """FᵀF, FᵀX and ψ⁻², and each loading's slab."""
+class LoadingConditional(NamedTuple):
+    """What the loadings' conditional depends on: ``score_statistics``, ψ⁻², and each loading's slab."""
 
     gram: Float[Array, "k k"]
     cross: Float[Array, "k p"]
     noise_precision: Float[Array, " p"]
     variance: Float[Array, "k p"]
-    place: Float[Array, "k p"]
+    location: Float[Array, "k p"]
 
     @property
     def precision(self) -> Float[Array, "k p"]:
@@ -42,11 +42,11 @@ def reach(links: Bool[Array, "k k"], sources: Bool[Array, " k"]) -> Bool[Array, 
     return lax.fori_loop(1, len(links), lambda _, seen: seen | (links & seen).any(1), sources)
 
 
-def loading_strengths(terms: LoadingTerms) -> Float[Array, "k p"]:
+def loading_strengths(given: LoadingConditional) -> Float[Array, "k p"]:
     """Each loading's squared t statistic given the scores, which no change of the loadings alters."""
-    k = len(terms.gram)
-    covariance = jax.scipy.linalg.cho_solve((cholesky(terms.gram + jnp.eye(k)), True), jnp.eye(k))
-    return (covariance @ terms.cross) ** 2 * terms.noise_precision / jnp.diag(covariance)[:, None]
+    k = len(given.gram)
+    covariance = jax.scipy.linalg.cho_solve((cholesky(given.gram + jnp.eye(k)), True), jnp.eye(k))
+    return (covariance @ given.cross) ** 2 * given.noise_precision / jnp.diag(covariance)[:, None]
 
 
 def relabel_bonded(
@@ -54,12 +54,12 @@ def relabel_bonded(
 ) -> tuple[Int[Array, " k"], Float[Array, ""]]:
     """New labels, and the log of the reverse proposal's probability over this one's (Barbu and Zhu 2005).
 
-    Factors of a cluster that clearly share predictors are probably bonded. One bonded set gets a random
+    Factors of a cluster that share significant loadings are probably bonded. One bonded set gets a random
     label, most probably that of factors with which it shares predictors.
     """
     k = len(clusters)
-    clear = (strengths > clear_strength(strengths.size)).astype(strengths.dtype)
-    log_unbonded = jnp.maximum(-(clear @ clear.T), jnp.log1p(-STRONGEST_BOND))
+    significant = (strengths > significance_threshold(strengths.size)).astype(strengths.dtype)
+    log_unbonded = jnp.maximum(-(significant @ significant.T), jnp.log1p(-STRONGEST_BOND))
     bonds = jnp.triu((jnp.log(stream.uniform(k, k)) > log_unbonded) & (clusters[:, None] == clusters), 1)
     first = stream.uniform(k).argmax()
     moving = reach(bonds | bonds.T, jnp.arange(k) == first)
@@ -74,7 +74,7 @@ def relabel_bonded(
 def propose_clusters(
     stream: Stream, clusters: Int[Array, " k"], strengths: Float[Array, "k p"]
 ) -> tuple[Int[Array, " k"], Float[Array, ""]]:
-    """``relabel_bonded``, or a draw from the prior, which can undo many idle mergers at once."""
+    """``relabel_bonded``, or a draw from the prior, which can undo many needless mergers at once."""
     relabelled, log_ratio = relabel_bonded(stream, clusters, strengths)
     drawn = draw_clusters(stream.uniform(4, len(clusters))).astype(clusters.dtype)
     afresh, prior_ratio = (
@@ -88,16 +88,17 @@ def move_clusters(
     stream: Stream,
     clusters: Int[Array, " k"],
     loadings: Float[Array, "k p"],
-    terms: LoadingTerms,
+    given: LoadingConditional,
     log_odds: Float[Array, " k"],
     log_prior: Callable[[Int[Array, " k"], Float[Array, "k p"]], Float[Array, ""]],
 ) -> tuple[Int[Array, " k"], Float[Array, "k p"]]:
-    """Each predictor follows its strongest loading. It drops those left outside, and may gain weaker ones.
+    """Targets the clusters and the loadings jointly, given the scores, by a reversible-jump Metropolis step.
 
+    Each predictor follows its strongest loading. It drops those left outside, and may gain weaker ones.
     ``log_odds`` is the prior's for a further loading on each factor, and ``log_prior(clusters, loadings)``
     is all of the prior but those odds and the slabs.
     """
-    strengths = loading_strengths(terms)
+    strengths = loading_strengths(given)
     proposed, log_ratio = propose_clusters(stream, clusters, strengths)
     held = jnp.where(loadings != 0, strengths, -1)
     anchor, weaker = held.argmax(0), strengths <= held.max(0)
@@ -105,17 +106,17 @@ def move_clusters(
     # A difference need not be exactly zero, since XLA may fuse it with the product that made the loadings.
     lost, kept = jnp.where(before & ~after, loadings, 0), jnp.where(before & ~after, 0, loadings)
 
-    likelihood = terms.precision, (terms.cross - terms.gram @ kept) * terms.noise_precision, terms.variance
+    likelihood = given.precision, (given.cross - given.gram @ kept) * given.noise_precision, given.variance
     randoms = stream.uniform(*kept.shape), stream.normal(*kept.shape)
-    drawn = draw_point_mass(log_odds[:, None], *likelihood, *randoms, terms.place)
+    drawn = draw_point_mass(log_odds[:, None], *likelihood, *randoms, given.location)
     gained = jnp.where(after & ~before, drawn, 0)
 
     def interaction(part: Array) -> Array:
         """What loadings that are drawn independently of each other leave out of the log likelihood."""
-        products = (part * terms.noise_precision) @ part.T * terms.gram
+        products = (part * given.noise_precision) @ part.T * given.gram
         return (jnp.trace(products) - products.sum()) / 2
 
-    totals = jax.nn.softplus(log_odds[:, None] + two_sided_evidence(*likelihood, terms.place))
+    totals = jax.nn.softplus(log_odds[:, None] + two_sided_evidence(*likelihood, given.location))
     log_ratio += (totals * (1.0 * after - before)).sum() + interaction(gained) - interaction(lost)
     log_ratio += log_prior(proposed, kept + gained) - log_prior(clusters, loadings)
     accept = jnp.log(stream.uniform()) < log_ratio

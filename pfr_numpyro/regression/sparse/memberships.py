@@ -1,14 +1,14 @@
-"""The arithmetic of the default prior on the factors that each predictor loads on, and that bear on y.
+"""The arithmetic of the default prior on the factors that each predictor loads on, and on which are active.
 
 The factors fall into clusters, and a predictor loads within one cluster only. Each factor has a weight, and
 so has the empty set, whose weight comes last. A set of d factors has the product of their weights, times
 overlap^(d − 1). Under a prior without clusters, weak loadings leave room for a few stray ones, and one is
 enough to join two independent groups of predictors.
 
-``clusters`` has each factor's label, from 0 to k − 1.
+``clusters`` has each factor's label, from 0 to k − 1. A factor is active if its effect θ is not zero.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,31 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from pfr_numpyro.regression.sparse.prior import FURTHER_EFFECT, LEAST_MEMBERS, cluster_count_log_prior
+from pfr_numpyro.core.random import draw_category
+from pfr_numpyro.regression.sparse.prior import LEAST_MEMBERS
+
+FURTHER_EFFECT = 1 / 3
+MERGER_DECAY = 2.0
+
+
+class Clustering(NamedTuple):
+    """What the loadings' prior depends on, besides their scales. ``spread`` is the slab's relative width."""
+
+    clusters: Int[Array, " k"]
+    log_weights: Float[Array, " k+1"]
+    overlap_scale: Float[Array, ""]
+    spread: Float[Array, ""]
+
+    @property
+    def log_overlap(self) -> Float[Array, ""]:
+        return 2 * jnp.log(self.overlap_scale)
+
+    def sites(self) -> dict[str, Array]:
+        """From NumPy or JAX arrays."""
+        xp = self.log_weights.__array_namespace__()
+        weights = xp.maximum(xp.exp(self.log_weights), xp.finfo(self.log_weights.dtype).tiny)
+        names = ("factor_cluster", "factor_weight", "overlap_scale", "loading_spread")
+        return dict(zip(names, self._replace(log_weights=weights), strict=True))
 
 
 class Counts(NamedTuple):
@@ -43,12 +67,18 @@ def predictor_clusters(members: Bool[Array, "k p"], clusters: Int[Array, " k"]) 
     return jnp.where(members, clusters[:, None], -1).max(0)
 
 
+def cluster_count_log_prior(n_factors: int) -> Float[Array, " k"]:
+    """The log probability that the factors form 1, 2, …, k clusters. Most probably each is alone."""
+    weights = np.arange(n_factors, 0, -1) ** -MERGER_DECAY
+    return jnp.asarray(np.log(weights / weights.sum()))
+
+
 def draw_clusters(uniforms: Float[Array, "4 k"]) -> Int[Array, " k"]:
     """The factors stand in a random order, which is cut at random places. Each piece gets a random label."""
-    lots, places, gaps, labels = uniforms
-    count = jnp.argmax(cluster_count_log_prior(len(lots)) - jnp.log(-jnp.log(lots)))
-    cuts = gaps.at[0].set(2).argsort().argsort() < count
-    return labels.argsort()[cuts.cumsum()[places.argsort()]]
+    for_count, for_order, for_cuts, for_labels = uniforms
+    n_cuts = draw_category(cluster_count_log_prior(len(for_count)), for_count)
+    cuts = for_cuts.at[0].set(2).argsort().argsort() < n_cuts
+    return for_labels.argsort()[cuts.cumsum()[for_order.argsort()]]
 
 
 def cluster_log_prior(clusters: Int[Array, " k"]) -> Float[Array, ""]:
@@ -58,7 +88,7 @@ def cluster_log_prior(clusters: Int[Array, " k"]) -> Float[Array, ""]:
     count, log_factorial = (sizes > 0).sum(), _log_factorials(k)
     log_cuts, log_labels = (_log_choices(log_factorial, k - drop, count - drop) for drop in (1, 0))
     log_orders = log_factorial[k] - log_factorial[sizes].sum()
-    return jnp.asarray(cluster_count_log_prior(k))[count - 1] - log_orders - log_cuts - log_labels
+    return cluster_count_log_prior(k)[count - 1] - log_orders - log_cuts - log_labels
 
 
 def log_total_weight(
@@ -83,13 +113,13 @@ def membership_log_prior(
     return counts.members @ log_weights + counts.extra * log_overlap - counts.predictors * log_total
 
 
-def occupied(loadings: Float[Array, "*k p"]) -> Bool[Array, "*k"]:
-    """Which factors have enough members to bear on y."""
+def occupied(loadings: Float[Any, "*k p"]) -> Bool[Any, "*k"]:
+    """Which factors have enough members to be active."""
     return (loadings != 0).sum(-1) >= LEAST_MEMBERS
 
 
-def bearing_count_log_prior(count: Int[Array, "*batch"], sizes: Int[Array, " k"]) -> Float[Array, "*batch"]:
-    """The log probability that ``count`` clusters bear on y, where each has ``sizes`` eligible factors.
+def active_count_log_prior(count: Int[Array, "*batch"], sizes: Int[Array, " k"]) -> Float[Array, "*batch"]:
+    """The log probability that ``count`` clusters are active, where each has ``sizes`` eligible factors.
 
     The odds of one against none are a cluster's mean size. If all counts were equally likely, a few real
     effects would make the other clusters probable too, so each past the first costs a constant.
@@ -101,22 +131,22 @@ def bearing_count_log_prior(count: Int[Array, "*batch"], sizes: Int[Array, " k"]
     return jnp.where(count <= most, value, -jnp.inf)
 
 
-def effect_set_log_prior(
-    bearing: Bool[Array, " k"], eligible: Bool[Array, " k"], clusters: Int[Array, " k"]
+def active_set_log_prior(
+    active: Bool[Array, " k"], eligible: Bool[Array, " k"], clusters: Int[Array, " k"]
 ) -> Float[Array, ""]:
-    """The log probability that just these factors bear on y.
+    """The log probability that just these factors are active.
 
-    In a cluster that bears on y, any number of its ``eligible`` factors from one up is equally likely.
+    In an active cluster, any number of its ``eligible`` factors from one up is equally likely.
     """
-    counts, sizes = (cluster_totals(flags, clusters) for flags in (bearing, eligible))
+    counts, sizes = (cluster_totals(flags, clusters) for flags in (active, eligible))
     log_factorial = _log_factorials(len(clusters))
     within = jnp.where(counts > 0, jnp.log(sizes) + _log_choices(log_factorial, sizes, counts), 0).sum()
     count, size = (counts > 0).sum(), (sizes > 0).sum()
-    between = bearing_count_log_prior(count, sizes) - _log_choices(log_factorial, size, count)
-    return jnp.where((eligible | ~bearing).all(), between - within, -jnp.inf)
+    between = active_count_log_prior(count, sizes) - _log_choices(log_factorial, size, count)
+    return jnp.where((eligible | ~active).all(), between - within, -jnp.inf)
 
 
-def _log_factorials(most: int) -> Float[Array, " most+1"]:
+def _log_factorials(most: int) -> Float[Array, " _"]:
     return jnp.asarray(np.cumsum(np.log(np.maximum(np.arange(most + 1), 1))))
 
 

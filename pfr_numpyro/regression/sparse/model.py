@@ -1,109 +1,137 @@
-"""Partial factor regression with exact zeros in B, θ and Λ (section 3 of the paper)."""
+"""The NumPyro statement of the default sparse prior, whose arithmetic is in ``memberships``."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.util import validate_sample
 
-from pfr_numpyro.kernel.arguments import read_n_factors
 from pfr_numpyro.kernel.blocks import Block
-from pfr_numpyro.kernel.distributions import BetaPrimeScale
-from pfr_numpyro.kernel.shrinkage import sample_point_mass
-from pfr_numpyro.regression.prior import HALF_CAUCHY, RegressionPrior
-from pfr_numpyro.regression.response import Parameters, PartialFactor, observe_data, read_data, sample_shared
-from pfr_numpyro.regression.sparse import prior as sparse
-from pfr_numpyro.regression.sparse.distributions import FactorClusters, Memberships
-from pfr_numpyro.regression.sparse.factor_effects import FactorEffects
-from pfr_numpyro.regression.sparse.prior import Rate, SparsePrior
+from pfr_numpyro.regression.factors import FactorState
+from pfr_numpyro.regression.sparse import memberships, prior
 
 
-def sparse_partial_factor(
-    X: Float[ArrayLike, "n p"],
-    y: Float[ArrayLike, " n"] | None = None,
-    n_factors: int | str = "auto",
-    offset: Float[ArrayLike, "#n"] = 0.0,
-    *,
-    covariates: Float[ArrayLike, "n c"] | None = None,
-    prior: str | RegressionPrior = "default",
-    expected_direct_effects: float | None = None,
-    noise_floor: Float[ArrayLike, ""] | None = None,
-    binary: bool = False,
-) -> PartialFactor:
-    """``partial_factor`` with point masses: each coefficient is a slab value times an indicator.
-
-    ``expected_direct_effects`` fixes the prior mean number of predictors with a direct effect.
-    """
-    block = Block("sparse regression")
-    X = read_data(block, X, y, offset, covariates, binary)
-    p, dense = X.shape[1], RegressionPrior.resolve(prior, binary=binary, dtype=jnp.result_type(float).name)
-    resolved = SparsePrior.over(dense, expected_direct_effects, p)
-    block.settings |= {"prior": resolved, "binary": binary}
-    k = read_n_factors(block, n_factors, X, lambda X: sparse.choose_n_factors(X, resolved))
-    scales, x_mean, psi, alpha = sample_shared(block, k, noise_floor)
-
-    gamma = _effects(block, "direct", scales["direct_scale"], resolved.direct_rate(p), "feature")
-    gamma, loadings, theta = block.record("direct", gamma, "feature"), jnp.zeros((p, 0)), jnp.zeros(0)
-    if k:
-        block.dimensions(factor=k)
-        if resolved.is_paper:
-            tau = block.sample("loading_scale", dist.HalfCauchy())
-            theta = _effects(block, "theta", tau, resolved.theta_rate, "factor")
-            loadings = _triangular_loadings(block, tau)
-        else:
-            clusters, units = _grouped_loadings(block, resolved)
-            loadings = psi[:, None] * units
-            bearing = block.sample("theta_included", FactorEffects(loadings, clusters), "factor")
-            theta = bearing * block.shrunk("theta_slab", scales["theta_scale"], "factor", included=bearing)
-        loadings = block.record("loadings", loadings, "feature", "factor")
-        theta = block.record("theta", theta, "factor")
-    if resolved.is_paper:
-        gamma = gamma / psi
-        theta = theta - gamma @ loadings
-    return observe_data(
-        block, Parameters(x_mean, loadings, psi, alpha, theta, gamma, scales["sigma"]), binary
-    )
+def sample_rate(block: Block, role: str, rate: prior.Rate) -> Any:
+    return block.sample(role, dist.Beta(rate.included, rate.excluded)) if rate.learned else rate.included
 
 
-def _effects(block: Block, role: str, scale: Array, rate: Rate, dim: str) -> Float[Array, " size"]:
-    """The paper's slabs are horseshoes, and the default's are normal."""
-    prior, local = block.settings["prior"], None
-    if prior.is_paper:
-        bounds = prior.local_scale(block.plates[dim].size, block.settings["binary"])
-        scale = scale * block.sample(local := f"{role}_local_scale", BetaPrimeScale(*bounds), dim)
-        block.follow_draws(**{dim: len(scale)})
-    return sample_point_mass(block, role, _rate(block, f"{role}_rate", rate), scale, dim, local=local)
-
-
-def _rate(block: Block, role: str, rate: Rate) -> Any:
-    if rate.learned:
-        return block.sample(role, dist.Beta(rate.included, rate.excluded))
-    return rate.included / (rate.included + rate.excluded)
-
-
-def _triangular_loadings(block: Block, tau: Array) -> Float[Array, "p k"]:
-    dims, local = ("feature", "factor"), "loading_local_scale"
-    spread = tau * block.sample(local, BetaPrimeScale(HALF_CAUCHY), *dims)
-    return jnp.tril(
-        sample_point_mass(block, "loading", sparse.PAPER_LOADING_RATE, spread, *dims, local=local)
-    )
-
-
-def _grouped_loadings(block: Block, prior: SparsePrior) -> tuple[Int[Array, " k"], Float[Array, "p k"]]:
-    """The factors' clusters, and loadings in units of ψ. The slab is a normal on each side of zero."""
-    scale = block.sample("loading_scale", BetaPrimeScale(*sparse.LOADING_SCALE), "factor")
+def sample_clustered_loadings(block: Block, factors: FactorState) -> FactorState:
+    """The slab is a normal on each side of zero, in units of ψ."""
+    scale = block.scale("loading_scale", prior.LOADING_SCALE, "factor")
     block.follow_draws(factor=(k := len(scale)))
     weights = block.sample("factor_weight", dist.Gamma(np.array(prior.weight_concentration(k))).to_event(1))
-    overlap = block.sample("overlap_scale", BetaPrimeScale(*sparse.OVERLAP_SCALE)) ** 2
+    overlap_scale = block.scale("overlap_scale", prior.OVERLAP_SCALE)
     clusters = block.sample("factor_cluster", FactorClusters(k), "factor")
-    memberships = Memberships(weights, overlap, clusters, block.plates["feature"].size)
-    included = block.sample("loading_included", memberships, "feature", "factor")
+    pattern = Memberships(weights, overlap_scale**2, clusters, len(factors.psi))
+    included = block.sample("loading_included", pattern, "feature", "factor")
 
-    spread = block.sample("loading_spread", BetaPrimeScale(*sparse.LOADING_SPREAD))
-    place, variance = sparse.slab_moments(scale[:, None] ** 2, spread**2)
-    normals = dist.Normal(np.array([-1, 1]) * place, jnp.sqrt(variance))
-    slab = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), normals)
-    return clusters, included * block.sample("loading_slab", slab, "feature", "factor")
+    spread = block.scale("loading_spread", prior.LOADING_SPREAD)
+    location, variance = prior.slab_moments(scale[:, None] ** 2, spread**2)
+    normals = dist.Normal(np.array([-1, 1]) * location, jnp.sqrt(variance))
+    mixture = dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), normals)
+    units = included * block.sample("loading_slab", mixture, "feature", "factor")
+    loadings = block.record("loadings", factors.psi[:, None] * units, "feature", "factor")
+    clustering = memberships.Clustering(clusters, jnp.log(weights), overlap_scale, spread)
+    return factors._replace(loadings=loadings.T, loading_scale=scale, loading_prior=clustering)
+
+
+class FactorClusters(Distribution):
+    """A label for each of k factors."""
+
+    def __init__(self, k: int, *, validate_args: bool | None = None) -> None:
+        super().__init__(event_shape=(k,), validate_args=validate_args)
+
+    @constraints.dependent_property(is_discrete=True, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.integer_interval(0, self.event_shape[0] - 1), 1)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "*sample k"]:
+        uniforms = jax.random.uniform(key, (*sample_shape, 4, *self.event_shape))
+        return jnp.vectorize(memberships.draw_clusters, signature="(4,k)->(k)")(uniforms).astype(int)
+
+    @validate_sample
+    def log_prob(self, value: Int[Array, "*sample k"]) -> Float[Array, "..."]:
+        return jnp.vectorize(memberships.cluster_log_prior, signature="(k)->()")(value)
+
+
+class Memberships(Distribution):
+    """A (p, k) matrix of indicators of the loadings."""
+
+    arg_constraints = {  # noqa: RUF012
+        "weights": constraints.independent(constraints.positive, 1),
+        "overlap": constraints.positive,
+    }
+    support = constraints.independent(constraints.boolean, 2)
+    pytree_data_fields = ("clusters",)
+
+    def __init__(
+        self,
+        weights: Float[Array, " k+1"],
+        overlap: Float[Array, ""],
+        clusters: Int[Array, " k"],
+        p: int,
+        *,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.weights, self.overlap, self.clusters = weights, overlap, clusters
+        super().__init__(event_shape=(p, len(clusters)), validate_args=validate_args)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "*sample p k"]:
+        """A row's first factor, with the weight of all sets that start there, then its later ones."""
+        first_key, later_key = jax.random.split(key)
+        p, k = self.event_shape
+        later = jnp.pad(jnp.triu(self.clusters[:, None] == self.clusters, 1), ((0, 1), (0, 0)))
+        odds = self.overlap * jnp.asarray(self.weights)[:k]
+        logits = jnp.log(self.weights) + later @ jnp.log1p(odds)
+        first = jax.random.categorical(first_key, logits, shape=(*sample_shape, p))
+        joins = jax.random.bernoulli(later_key, odds / (1 + odds), (*sample_shape, p, k))
+        return ((jnp.arange(k) == first[..., None]) | (later[first] & joins)).astype(int)
+
+    @validate_sample
+    def log_prob(self, value: Int[Array, "*sample p k"]) -> Float[Array, "..."]:
+        def one(matrix: Array) -> Array:
+            members, clusters = matrix.T != 0, jnp.asarray(self.clusters)
+            within = ~members | (clusters[:, None] == memberships.predictor_clusters(members, clusters))
+            parameters = jnp.log(self.weights), jnp.log(self.overlap), clusters
+            return jnp.where(
+                within.all(),
+                memberships.membership_log_prior(memberships.count_memberships(members), *parameters),
+                -jnp.inf,
+            )
+
+        return jnp.vectorize(one, signature="(p,k)->()")(value)
+
+
+class ActiveFactors(Distribution):
+    """Which factors have an effect on y. One with too few members has none."""
+
+    support = constraints.independent(constraints.boolean, 1)
+    pytree_data_fields = ("occupied", "clusters")
+
+    def __init__(
+        self, loadings: Float[Array, "p k"], clusters: Int[Array, " k"], *, validate_args: bool | None = None
+    ) -> None:
+        self.occupied, self.clusters = memberships.occupied(loadings.T), jnp.asarray(clusters)
+        super().__init__(event_shape=self.occupied.shape, validate_args=validate_args)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Int[Array, "*sample k"]:
+        """The first few clusters in a random order, and the first few factors of each in another."""
+        count_key, order_key = jax.random.split(key)
+        clusters, sizes = self.clusters, memberships.cluster_totals(self.occupied, self.clusters)
+        logits = memberships.active_count_log_prior(jnp.arange(len(sizes) + 1), sizes)
+        count = jax.random.categorical(count_key, logits, shape=(*sample_shape, 1))
+        cluster_order, shares, order = jax.random.uniform(order_key, (3, *sample_shape, len(sizes)))
+        taken = jnp.where(sizes > 0, cluster_order, 2).argsort(-1).argsort(-1) < count
+        counts = taken * (1 + jnp.floor(shares * sizes))
+        ahead = (order[..., None, :] < order[..., None]) & (clusters[:, None] == clusters) & self.occupied
+        return (self.occupied & (ahead.sum(-1) < counts[..., clusters])).astype(int)
+
+    @validate_sample
+    def log_prob(self, value: Int[Array, "*sample k"]) -> Float[Array, "..."]:
+        log_prior = jnp.vectorize(memberships.active_set_log_prior, signature="(k),(k),(k)->()")
+        return log_prior(value != 0, self.occupied, self.clusters)

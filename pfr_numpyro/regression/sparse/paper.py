@@ -1,66 +1,141 @@
-"""The half of the sparse sweep that updates the factor model of X, under the paper's prior."""
+"""The published sparse prior (section 3 of the paper): horseshoe slabs, fixed rates and a triangular B."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.scipy.special import logit
+from jaxtyping import Bool, Float
 
-from pfr_numpyro.core.loadings import scan_factors
-from pfr_numpyro.core.scales import update_scales
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.factors import score_statistics, update_means_and_noise
-from pfr_numpyro.regression.prior import HALF_CAUCHY
-from pfr_numpyro.regression.sparse import prior as sparse
-from pfr_numpyro.regression.sparse.point_masses import draw_point_mass, update_slab_local_scales
-from pfr_numpyro.regression.sparse.prior import SparsePrior
-from pfr_numpyro.regression.state import RegressionData, RegressionState, effects, factor_target
+from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.paper import LoadingStep, PaperFactorEffects, PaperSampler
+from pfr_numpyro.regression.sparse.point_masses import (
+    draw_point_mass,
+    point_mass_sites,
+    update_slab_local_scales,
+)
+from pfr_numpyro.regression.sparse.prior import Rate, direct_rate
+from pfr_numpyro.regression.sparse.sampler import PointMassSampler
+from pfr_numpyro.regression.sparse.terms import PointMassTerm
+from pfr_numpyro.regression.state import ResponseState
+from pfr_numpyro.regression.sweep import Data, State
+from pfr_numpyro.regression.terms.base import Term
+from pfr_numpyro.regression.terms.horseshoe import Horseshoe, local_scale_prior
+
+if TYPE_CHECKING:
+    from pfr_numpyro.kernel.blocks import Block
+
+LOADING_RATE = 0.5
+THETA_RATE = 0.9
+DIRECT_RATE = 0.1
 
 
-def update_triangular_loadings(
-    stream: Stream, state: RegressionState, data: RegressionData, prior: SparsePrior
-) -> RegressionState:
-    """The paper's loadings, each factor's together with its θ, then τ and their local scales.
+class SparseHorseshoe(PointMassTerm, Horseshoe):
+    """Local scales start at one, and are not relocated: the indicators' moves do that job."""
 
-    They are proposed from X alone. y speaks only of those whose predictors have a direct effect, and
-    through one number, so those are accepted together.
-    """
-    assert state.loading_local_scale is not None
-    k, p = state.loadings.shape
-    noise, uniform = stream.normal(k, p + 1), stream.uniform(k, p + 1)
-    theta_star, gamma = effects(state, prior)
-    gram, cross = score_statistics(state, data)
-    projected = state.scores @ factor_target(state, data, gamma)
-    tau, local = state.loading_scale[0], state.loading_local_scale
-    theta_variance = jnp.where(state.theta != 0, (tau * state.theta_local_scale) ** 2, 0)
-
-    def redraw(h: Array, old: Array, precision: Array, linear: Array, theta: Array) -> tuple[Array, Array]:
-        odds = jnp.where(jnp.arange(p) >= h, logit(sparse.PAPER_LOADING_RATE), -jnp.inf)
-        free = draw_point_mass(odds, precision, linear, (tau * local[h]) ** 2, uniform[h, 1:], noise[h, 1:])
-        estimate = theta[0, h] + (projected[h] - gram[h] @ theta[0]) / gram[h, h]
-        error = state.scales["sigma"] ** 2 / gram[h, h]
-        total = error + theta_variance[h]
-        gain = ((estimate + gamma @ old) ** 2 - (estimate + gamma @ free) ** 2) / total / 2
-        new = jnp.where((gamma == 0) | (jnp.log(uniform[h, 0]) < gain), free, old)
-        share = theta_variance[h] / total
-        effect = (estimate + gamma @ new) * share + jnp.sqrt(error * share) * noise[h, 0]
-        return new, theta.at[:, h].set(jnp.stack([effect - gamma @ new, effect]))
-
-    loadings, (_, theta) = scan_factors(
-        redraw, state.loadings, gram, cross, state.psi**-2, jnp.stack([theta_star, state.theta])
-    )
-    units = jnp.append(loadings / local, theta / state.theta_local_scale)
-    tau = update_scales(stream, tau, (units != 0).sum(), units @ units, HALF_CAUCHY)
-    return state._replace(
-        loadings=loadings,
-        theta=theta,
-        loading_scale=jnp.full(k, tau),
-        loading_local_scale=update_slab_local_scales(stream, local, loadings / tau),
-    )
+    start = Term.start
+    move_collapsed = Term.move_collapsed
 
 
-def update_paper_noise(
-    stream: Stream, state: RegressionState, data: RegressionData, prior: SparsePrior
-) -> RegressionState:
-    """μ and ψ. The dense step has a Jacobian for λ = γ ψ, which a Metropolis test undoes where λ is zero."""
-    moved = update_means_and_noise(stream, state, data, prior)
-    accept = (state.direct != 0) | (stream.uniform(len(state.psi)) < state.psi / moved.psi)
-    return moved._replace(psi=jnp.where(accept, moved.psi, state.psi))
+class SparseFactorEffects(PointMassTerm, PaperFactorEffects):
+    @property
+    def local_prior(self) -> ScalePrior:
+        return local_scale_prior(self.size, self.max_effect)
+
+
+class SparsePaperSampler(PointMassSampler, PaperSampler):
+    @staticmethod
+    def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
+        rate = direct_rate(options.get("expected"), p, Rate.fixed(DIRECT_RATE))
+        return SparseHorseshoe(p, max_effect, rate), SparseFactorEffects(
+            k, max_effect, Rate.fixed(THETA_RATE)
+        )
+
+    def sample_given_scales(self, block: "Block", sd: Float[Array, "p k"]) -> Float[Array, "p k"]:
+        loadings = block.point_mass(
+            "loading", LOADING_RATE, sd, "feature", "factor", local_scale="loading_local_scale"
+        )
+        return block.record("loadings", jnp.tril(loadings), "feature", "factor")
+
+    def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
+        loadings = jnp.tril(sites["loading_included"] * sites["loading_slab"])
+        return super().read_factors({**sites, "loadings": loadings}, factors)
+
+    def draw_sites(self, stream: Stream, state: State) -> dict[str, Array]:
+        """Above the diagonal the indicators have no effect, and follow their prior."""
+        sites, (k, p) = super().draw_sites(stream, state), state.factors.loadings.shape
+        if k:
+            slab_draws = self.loading_sd(state.factors).T * stream.normal(p, k)
+            sites |= point_mass_sites("loading", state.factors.loadings.T, slab_draws)
+            sites["loading_included"] += (stream.uniform(p, k) < LOADING_RATE) & ~jnp.tri(p, k, dtype=bool)
+        return sites
+
+    def start_factors(self, data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
+        starts = super().start_factors(data, count, rng)
+        rotation: Any = np.linalg.qr(starts[0].loadings[:, : self.n_factors], mode="complete")[0].T
+        loadings: Any = np.triu(rotation @ starts[0].loadings)
+        return [start._replace(scores=rotation @ start.scores, loadings=loadings) for start in starts]
+
+    def loading_step(
+        self, stream: Stream, prior_sd: Float[Array, "k p"], gamma: Float[Array, " p"]
+    ) -> LoadingStep:
+        """A proposal given X alone. Only predictors with a direct effect enter y's Metropolis test, all together."""
+        (k, p), variance = prior_sd.shape, prior_sd**2
+        noise, uniform = stream.normal(k, p), stream.uniform(k, p + 1)
+
+        def step(
+            h: Array, old: Array, precision: Array, linear: Array, y_precision: Array, y_linear: Array
+        ) -> Array:
+            log_odds = jnp.where(jnp.arange(p) >= h, logit(LOADING_RATE), -jnp.inf)
+            new = draw_point_mass(log_odds, precision, linear, variance[h], uniform[h, 1:], noise[h])
+            log_ratio = gamma @ (new - old) * (y_linear - y_precision * (gamma @ (new + old)) / 2)
+            return jnp.where((gamma == 0) | (jnp.log(uniform[h, 0]) < log_ratio), new, old)
+
+        return step
+
+    def update_loading_local_scales(self, stream: Stream, local: Array, units: Array) -> Array:
+        return update_slab_local_scales(stream, local, units)
+
+    def update_collapsed(
+        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+    ) -> tuple[ResponseState, Residual]:
+        """Then each coefficient with its indicator, given the others, in O(np) for all.
+
+        A tenth of the predictors are included, most with tiny effects: too many for the collapsed moves alone.
+        """
+        response, residual = super().update_collapsed(stream, state, data, design, clock)
+        state, columns = (
+            state._replace(response=response),
+            jnp.hstack([design.scores, design.predictors]).T / response.sigma,
+        )
+        values = jnp.concatenate([response.theta.coefficients, response.direct.coefficients])
+
+        def update(errors: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+            column, old, precision, log_odds, *rest = inputs
+            new = draw_point_mass(log_odds, precision, column @ errors + precision * old, *rest)
+            return errors - column * (new - old), new
+
+        priors = self.log_odds(values != 0, state), self.slab_variances(state)
+        inputs = (
+            columns,
+            values,
+            (columns**2).sum(1),
+            *priors,
+            stream.uniform(len(values)),
+            stream.normal(len(values)),
+        )
+        values = lax.scan(update, residual.target / response.sigma - values @ columns, inputs)[1]
+        return response.with_effects(
+            theta=values[: self.n_factors], direct=values[self.n_factors :]
+        ), residual
+
+    def active_factors(self, state: State) -> Bool[Array, " k"]:
+        """θ* = θ − Bγ is not zero for any factor with a member that has a direct effect, either."""
+        direct = state.response.direct.coefficients != 0
+        return super().active_factors(state) | ((state.factors.loadings != 0) & direct).any(1)

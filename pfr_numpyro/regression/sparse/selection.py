@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
-from pfr_numpyro.regression.sparse.prior import LEAST_MEMBERS
+from pfr_numpyro.regression.sparse.memberships import occupied
 from pfr_numpyro.spectral.rank import centered
 
 INDICATORS = ("included", "direct_included")
@@ -86,7 +86,7 @@ def chains_disagree(included: Bool[np.ndarray, "chain draw p"]) -> Bool[np.ndarr
 
 def factors_in_use(loadings: Float[np.ndarray, "draw p k"]) -> Int[np.ndarray, " draw"]:
     """How many factors of each draw have enough members to join predictors."""
-    return ((loadings != 0).sum(1) >= LEAST_MEMBERS).sum(1)
+    return occupied(loadings.mT).sum(1)
 
 
 class LabelledFactors(NamedTuple):

@@ -1,60 +1,114 @@
-"""The sweep of sparse partial factor regression, for a continuous or a binary response."""
+"""The sweep of the default sparse prior, whose factors fall into clusters. ``loading_prior`` is a ``Clustering``."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.core.stream import Stream, with_stream
-from pfr_numpyro.regression.factors import update_means_and_noise
-from pfr_numpyro.regression.rows import update_rows
-from pfr_numpyro.regression.sparse.coefficients import update_sparse_coefficients
-from pfr_numpyro.regression.sparse.factors import update_grouped_factors
-from pfr_numpyro.regression.sparse.paper import update_paper_noise, update_triangular_loadings
-from pfr_numpyro.regression.sparse.prior import SparsePrior
-from pfr_numpyro.regression.sparse.state import SparseState, nonzero_beta
-from pfr_numpyro.regression.state import RegressionData
-from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.core.scales import ScalePrior
+from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.sparse import factors as hyperparameters
+from pfr_numpyro.regression.sparse import loadings, start
+from pfr_numpyro.regression.sparse.memberships import Clustering
+from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
+from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
+from pfr_numpyro.regression.sparse.sampler import PointMassSampler
+from pfr_numpyro.regression.sparse.terms import DirectSlab, FactorSlab
+from pfr_numpyro.regression.state import factor_target
+from pfr_numpyro.regression.sweep import Data, State
+from pfr_numpyro.regression.terms.base import Term
+
+if TYPE_CHECKING:
+    from pfr_numpyro.kernel.blocks import Block
+
+TYPICAL_DIRECT_EFFECTS = 5
+MAX_DIRECT_RATE = 0.1
 
 
-@dataclass(frozen=True)
-class SparseSampler:
-    """The ``Sampler`` for ``models.sparse_partial_factor``. All the state's factors are in use."""
+class SparseSampler(PointMassSampler):
+    choose_n_factors = staticmethod(start.choose_n_factors)
 
-    prior: SparsePrior
-    binary: bool = False
+    @staticmethod
+    def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
+        mean = min(MAX_DIRECT_RATE, TYPICAL_DIRECT_EFFECTS / max(p, 1))
+        rate = direct_rate(options.get("expected"), p, Rate(1.0, 1 / mean - 1, learned=True))
+        return DirectSlab(p, max_effect, rate), FactorSlab(k, max_effect)
 
-    def sweep(self, key: PRNGKeyArray, state: SparseState, data: RegressionData, clock: Clock) -> SparseState:
-        return with_stream(self.update, key, state, data, clock)
+    @property
+    def noise_prior(self) -> ScalePrior:
+        """Where only ratios to σ matter, as in a probit, a large σ would shrink the slabs past their bound."""
+        prior = super().noise_prior
+        return prior._replace(high=1.0) if math.isfinite(prior.high) else prior
 
-    def update(self, stream: Stream, state: SparseState, data: RegressionData, clock: Clock) -> SparseState:
-        prior, (inner, grouping) = self.prior, state
-        k, p = inner.loadings.shape
+    def sample_loadings(self, block: "Block", factors: FactorState) -> FactorState:
+        from pfr_numpyro.regression.sparse.model import sample_clustered_loadings
 
-        if prior.is_paper:
-            if k:
-                inner = update_triangular_loadings(stream, inner, data, prior)
-            inner = update_paper_noise(stream, inner, data, prior)
-        elif grouping is not None:
-            inner, grouping = update_grouped_factors(stream, inner, grouping, data, prior)
-        else:
-            inner = update_means_and_noise(stream, inner, data, prior)
+        return sample_clustered_loadings(block, factors)
 
-        inner = update_sparse_coefficients(
-            stream, SparseState(inner, grouping), data, clock, prior, self.binary
+    def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
+        loadings = sites["psi"][:, None] * sites["loading_included"] * sites["loading_slab"]
+        log_weights, scales = (
+            jnp.log(sites["factor_weight"]),
+            (sites["overlap_scale"], sites["loading_spread"]),
         )
-        sigma_prior = prior.global_scales(p, k, self.binary)["sigma"]
-        return SparseState(update_rows(stream, inner, data, prior, sigma_prior, self.binary), grouping)
+        clustering = Clustering(sites["factor_cluster"], log_weights, *scales)
+        return (
+            super().read_factors({**sites, "loadings": loadings}, factors)._replace(loading_prior=clustering)
+        )
 
-    def record(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
-        """The dense sampler's draw, and where β and λ are not zero."""
-        inner = state.regression
-        draw = RegressionSampler(self.prior, self.binary).record(inner, data)
-        return draw | {"included": nonzero_beta(inner, self.prior), "direct_included": inner.direct != 0}
+    def draw_sites(self, stream: Stream, state: State) -> dict[str, Array]:
+        factors, (k, p) = state.factors, state.factors.loadings.shape
+        if not k:
+            return super().draw_sites(stream, state)
+        location, variance = slab_moments(factors.loading_scale**2, factors.loading_prior.spread**2)
+        slab_draws = jnp.sign(stream.uniform(p, k) - 0.5) * location + jnp.sqrt(variance) * stream.normal(
+            p, k
+        )
+        sites = point_mass_sites("loading", (factors.loadings / factors.psi).T, slab_draws)
+        return super().draw_sites(stream, state) | sites | factors.loading_prior.sites()
 
-    def snapshot(self, state: SparseState, data: RegressionData) -> dict[str, Array]:
-        """A probit's θ is in residual standard deviations, as its β is."""
-        inner, dense = state.regression, RegressionSampler(self.prior)
-        unit = dense.record(inner, data)["residual_sd"] if self.binary else 1.0
-        return dense.snapshot(inner, data) | {"theta": inner.theta / unit}
+    def start_factors(self, data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
+        return (
+            start.clustered_starts(data, count, rng)
+            if self.n_factors
+            else super().start_factors(data, count, rng)
+        )
+
+    def starting_sites(
+        self, state: State, rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, Any]:
+        factors = state.factors
+        if not self.n_factors:
+            return super().starting_sites(state, rng, fixed)
+        units: Any = factors.loadings / factors.psi
+        sites = factors.loading_prior.sites()
+        if {"factor_cluster", "loading_included", "theta_included"}.intersection(fixed):
+            units, sites["factor_cluster"] = start.one_loading_each(units), np.zeros(self.n_factors)
+        return (
+            super().starting_sites(state._replace(factors=factors._replace(loadings=units)), rng, fixed)
+            | sites
+        )
+
+    def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """The factors' weights, then their clusters, then the loadings."""
+        factors, response = hyperparameters.update_weights(stream, state.factors), state.response
+        theta, conditional = response.theta, loadings.loading_conditional(factors, data.factors)
+        factors = loadings.recluster(stream, factors, conditional, theta.coefficients != 0)
+        target = factor_target(state, data, response.direct.coefficients)
+        precision = response.row_weights(data.response) / response.sigma**2
+        outcome = loadings.Outcome(theta.coefficients, theta.scale, target, precision)
+        factors, effects = loadings.scan_loadings(stream, factors, data.factors, conditional, outcome)
+        return State(factors, response.with_effects(theta=effects))
+
+    def update_noise(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        proposed = super().update_noise(stream, state, data, clock)
+        if not self.n_factors:
+            return proposed
+        return state._replace(
+            factors=hyperparameters.update_slab(stream, proposed.factors, state.factors.psi)
+        )

@@ -1,0 +1,103 @@
+"""What the sparse sweeps share under either prior: the moves of y's indicators, and the zeros of β."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression.sparse.clusters import reach
+from pfr_numpyro.regression.sparse.inclusion import Candidates, move_columns
+from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
+from pfr_numpyro.regression.sparse.terms import PointMassTerm
+from pfr_numpyro.regression.state import ResponseState
+from pfr_numpyro.regression.sweep import Data, RegressionSampler, State
+
+MOVES = 8
+
+
+class PointMassSampler(RegressionSampler):
+    """All the state's factors are in use. Rates, and slab values behind zeros, are integrated out."""
+
+    separable = False
+    terms: tuple[PointMassTerm, ...]
+
+    @staticmethod
+    def capacity(n_factors: int, n: int, p: int) -> int:
+        return n_factors
+
+    def move_factors(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """Moves that mix the factors would fill in the loadings' zeros."""
+        return state
+
+    def slab_variances(self, state: State) -> Float[Array, " k+p"]:
+        """The factors' and then the predictors', as in ``log_odds``."""
+        pairs = zip(self.terms[::-1], state.response.terms[::-1], strict=True)
+        return jnp.concatenate([term.slab_sd(each, state.factors) for term, each in pairs]) ** 2
+
+    def log_odds(self, included: Bool[Array, " k+p"], state: State) -> Float[Array, " k+p"]:
+        pairs = zip(self.terms[::-1], jnp.split(included, [self.n_factors]), strict=True)
+        return jnp.concatenate([term.log_odds(each, state.factors) for term, each in pairs])
+
+    def update_collapsed(
+        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+    ) -> tuple[ResponseState, Residual]:
+        """The indicators first, with α and all coefficients integrated out.
+
+        Factors and predictors take part in the same moves, so that either can take over the other's effect.
+        """
+        response, c, k = state.response, design.covariates.shape[1], self.n_factors
+        candidates = Candidates(
+            (jnp.column_stack([design.covariates, design.scores]), design.predictors),
+            jnp.pad(self.slab_variances(state), (c, 0), constant_values=self.location_scale**2),
+            design.response - design.offset,
+            response.sigma,
+        )
+        included = (
+            jnp.concatenate([jnp.ones(c), response.theta.coefficients, response.direct.coefficients]) != 0
+        )
+        movable = jnp.concatenate(
+            [jnp.zeros(c, bool), *(term.eligible(state.factors) for term in self.terms[::-1])]
+        )
+        included = move_columns(
+            stream,
+            candidates,
+            included,
+            movable,
+            lambda on: jnp.pad(self.log_odds(on[c:], state), (c, 0)),
+            MOVES,
+        )
+        # Until the coefficients are drawn, only their zeros are read.
+        response = response.with_effects(theta=1.0 * included[c : c + k], direct=1.0 * included[c + k :])
+        return super().update_collapsed(stream, state._replace(response=response), data, design, clock)
+
+    def active_factors(self, state: State) -> Bool[Array, " k"]:
+        """Where θ* is not zero."""
+        return state.response.theta.coefficients != 0
+
+    def nonzero_beta(self, state: State) -> Bool[Array, " p"]:
+        """β is not zero at a direct effect, nor at the end of a path of loadings from an active factor."""
+        members = (state.factors.loadings != 0).astype(jnp.float32)
+        connected = reach(members @ members.T > 0, self.active_factors(state))
+        return (state.response.direct.coefficients != 0) | (connected @ members > 0)
+
+    def record(self, state: State, data: Data) -> dict[str, Array]:
+        direct = state.response.direct.coefficients != 0
+        return super().record(state, data) | {"included": self.nonzero_beta(state), "direct_included": direct}
+
+    def snapshot(self, state: State, data: Data) -> dict[str, Array]:
+        """θ is in the same unit as β."""
+        unit = state.response.sigma / super().record(state, data)["sigma"]
+        return super().snapshot(state, data) | {"theta": state.response.theta.coefficients / unit}
+
+    def starting_sites(
+        self, state: State, rng: np.random.Generator, fixed: Collection[str]
+    ) -> dict[str, Any]:
+        loadings = state.factors.loadings.T
+        slab_draws = 0.1 * rng.standard_normal(loadings.shape)
+        return super().starting_sites(state, rng, fixed) | point_mass_sites("loading", loadings, slab_draws)

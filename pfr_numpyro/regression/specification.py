@@ -1,0 +1,156 @@
+"""One regression as a likelihood and a list of terms, with the maps between its state and its sites.
+
+The methods here are those of the default dense prior. Subclasses give the published and the sparse ones.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from pfr_numpyro.core.scales import ScalePrior
+from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.likelihoods import ResponseKind, likelihoods_for
+from pfr_numpyro.regression.likelihoods.base import Likelihood
+from pfr_numpyro.regression.prior import RegressionPrior
+from pfr_numpyro.regression.state import Effects, RegressionData, RegressionState, ResponseState
+from pfr_numpyro.regression.terms import ADDED_TERMS
+from pfr_numpyro.regression.terms.base import Term
+from pfr_numpyro.regression.terms.factor_effects import FactorEffects
+from pfr_numpyro.regression.terms.horseshoe import Horseshoe
+
+if TYPE_CHECKING:
+    from pfr_numpyro.kernel.blocks import Block
+
+UNTUNED_LOG_STEP = -0.7
+
+
+@dataclass(frozen=True)
+class Specification:
+    """``terms`` start with the direct effects and the factor effects."""
+
+    prior: RegressionPrior
+    likelihood: Likelihood
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def build(cls, prior: RegressionPrior, kind: ResponseKind, p: int, k: int, **options: Any) -> Self:
+        """For p predictors, and a state with room for k factors."""
+        likelihood = cls.choose_likelihood(kind)
+        return cls(prior, likelihood, cls.make_terms(p, k, likelihood.max_effect(prior), **options))
+
+    @staticmethod
+    def choose_likelihood(kind: ResponseKind) -> Likelihood:
+        return likelihoods_for(kind)[-1]
+
+    @staticmethod
+    def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
+        """Without factors the model is a plain horseshoe regression."""
+        added = [term(p, max_effect) for term in ADDED_TERMS if k]
+        return Horseshoe(p, max_effect), FactorEffects(k, max_effect), *added
+
+    @property
+    def n_factors(self) -> int:
+        return self.terms[1].size
+
+    @property
+    def location_scale(self) -> float:
+        return self.likelihood.location_scale(self.prior)
+
+    @property
+    def noise_prior(self) -> ScalePrior:
+        return self.likelihood.noise_prior(self.prior)
+
+    @property
+    def scale_moves(self) -> Float[np.ndarray, "move size"]:
+        """Directions in the logarithms of σ, the terms' scales and the latent response's stretch."""
+        learned = [True, *(term.scale_prior is not None for term in self.terms)]
+        alone = np.eye(len(learned), len(learned) + 1)[learned]
+        return np.vstack([alone, self.likelihood.joint_moves(len(learned)) * [*learned, True]])
+
+    @property
+    def untuned_steps(self) -> Float[np.ndarray, " move"]:
+        return np.full(len(self.scale_moves), UNTUNED_LOG_STEP)
+
+    def direct_columns(self, factors: FactorState, data: FactorData) -> Float[Array, "n p"]:
+        """What every term but the factor effects is a regression on."""
+        return factors.predictors(data)
+
+    def add_terms(self, coefficients: Sequence[Array]) -> tuple[Array, Array]:
+        """The total coefficients of the scores and of ``direct_columns``."""
+        direct, theta, *added = (
+            term.effect(each) for term, each in zip(self.terms, coefficients, strict=True)
+        )
+        return theta, sum(added, direct)
+
+    def reparameterize(self, theta: Array, direct: Array, factors: FactorState) -> Effects:
+        """θ* and γ from those totals."""
+        return Effects(theta, direct)
+
+    def effects(self, state: RegressionState) -> Effects:
+        coefficients = [term.coefficients for term in state.response.terms]
+        return self.reparameterize(*self.add_terms(coefficients), state.factors)
+
+    def sample_loadings(self, block: "Block", factors: FactorState) -> FactorState:
+        """The NumPyro statement of the loadings, given ψ."""
+        scale = block.scale("loading_scale", ScalePrior(), "factor")
+        block.follow_draws(factor=len(scale))
+        loadings = block.shrunk("loadings", scale, "feature", "factor")
+        return factors._replace(loadings=loadings.T, loading_scale=scale)
+
+    def named(self, state: RegressionState) -> dict[str, Any]:
+        """The state's own arrays by site name. A site has its array's transpose, or X's values in the gaps."""
+        factors, response = state
+        arrays = factors._asdict() | {
+            "X_missing": factors.filled_X,
+            "sigma": response.sigma,
+            "alpha": response.alpha,
+        }
+        for term, term_state in zip(self.terms, response.terms, strict=True):
+            arrays |= term.to_sites(term_state)
+        del arrays["loading_prior"], arrays["filled_X"]
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def to_sites(self, state: RegressionState, gaps: tuple[Any, ...]) -> dict[str, Any]:
+        """From NumPy or JAX arrays. ``gaps`` indexes those of X. Some names may not be sites of this model."""
+        return {
+            name: value[gaps] if name == "X_missing" else value.T for name, value in self.named(state).items()
+        }
+
+    def draw_sites(self, stream: Stream, state: RegressionState) -> dict[str, Array]:
+        """The sites that the state integrates out, drawn from their conditionals."""
+        sites: dict[str, Array] = {}
+        for term, term_state in zip(self.terms, state.response.terms, strict=True):
+            sites |= term.draw_sites(stream, term_state, state.factors)
+        return sites
+
+    def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
+        """The loadings and their prior's parameters, from the sites."""
+        return factors._replace(loadings=sites["loadings"].T, loading_scale=sites["loading_scale"])
+
+    def from_sites(
+        self, stream: Stream, sites: Mapping[str, Array], data: RegressionData, mean: Array
+    ) -> RegressionState:
+        """The state, with the likelihood's latent variables drawn given y's ``mean`` at these sites."""
+        (n, p), likelihood = data.factors.X.shape, self.likelihood
+        filled = None if data.factors.gaps is None else sites["X"]
+        factors = FactorState(
+            jnp.zeros((0, n)), jnp.zeros((0, p)), jnp.ones(0), sites["x_mean"], sites["psi"], filled
+        )
+        if self.n_factors:
+            factors = self.read_factors(sites, factors._replace(scores=sites["scores"].T))
+
+        terms = tuple(term.from_sites(sites) for term in self.terms)
+        response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
+        y, weights = data.response.y, data.response.weights
+        sd = sites["sigma"] / jnp.sqrt(jnp.where(weights > 0, weights, 1))
+        if likelihood.has_latent_y:
+            response = response._replace(latent_y=likelihood.draw_latent_y(stream, y, mean, sd))
+        if likelihood.has_precisions:
+            response = response._replace(precisions=likelihood.draw_precisions(stream, (y - mean) / sd))
+        return RegressionState(factors, response)

@@ -1,0 +1,162 @@
+"""A term of y's regression: coefficients u ~ N(0, s² diag(sd²)) on a linear map of X's columns.
+
+With u integrated out, the term adds s² times its Gram matrix to y's covariance.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from pfr_numpyro.core.scales import ScalePrior, slice_local_scales
+from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.regression.factors import FactorState
+
+if TYPE_CHECKING:
+    from pfr_numpyro.kernel.blocks import Block
+
+
+class TermState(NamedTuple):
+    """A scale that has no prior stays at one."""
+
+    coefficients: Any
+    scale: Float[Array, ""]
+    local_scale: Any
+
+
+@dataclass(frozen=True)
+class Term:
+    """``size`` coefficients, with a global scale s and, if it has a ``local_prior``, a scale for each.
+
+    Its sites are ``name``, ``{name}_scale`` and ``{name}_local_scale``. ``max_effect`` is about the largest
+    standard deviation that the likelihood lets one term give y.
+    """
+
+    name: ClassVar[str]
+    # True of the factor effects alone, since the moves of the factors must carry them along.
+    on_scores: ClassVar[bool] = False
+    # Without a ``local_prior``, the local scales are ones, or else what this method reads from X.
+    read_local_scales: ClassVar[Callable[[Any, np.ndarray], np.ndarray] | None] = None
+
+    size: int
+    max_effect: float
+
+    @property
+    def scale_prior(self) -> ScalePrior | None:
+        raise NotImplementedError
+
+    @property
+    def typical_scale(self) -> float:
+        """Chains start around this."""
+        raise NotImplementedError
+
+    @property
+    def local_prior(self) -> ScalePrior | None:
+        """A half-Cauchy, which may have an upper bound."""
+        return None
+
+    def transform(self, rows: Float[Any, "*row size"]) -> Float[Any, "*row size"]:
+        """The term's columns, as a linear map of rows of X. It takes NumPy and JAX arrays alike."""
+        return rows
+
+    def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
+        """The coefficients' prior standard deviations over s."""
+        return local_scale
+
+    # A subclass seldom needs to change the rest.
+
+    @property
+    def fixed_gram(self) -> bool:
+        """Whether the Gram matrix depends on X alone, so that it can be computed once."""
+        return self.local_prior is None
+
+    @property
+    def dim(self) -> str:
+        return "factor" if self.on_scores else "feature"
+
+    def prior_sd(self, state: TermState, factors: FactorState) -> Float[Array, " size"]:
+        """``unit_sd`` at the chain's state."""
+        return self.unit_sd(state.local_scale, factors)
+
+    def gram(self, columns: Float[Array, "row size"], sd: Float[Array, " size"]) -> Float[Array, "row row"]:
+        scaled = columns * sd
+        return scaled @ scaled.T
+
+    def effect(self, coefficients: Float[Array, " size"]) -> Float[Array, " size"]:
+        """The term's share of γ or θ*, by the transpose of ``transform``."""
+        coefficients = jnp.asarray(coefficients, float)
+        return jax.linear_transpose(self.transform, coefficients)(coefficients)[0]
+
+    def draw(self, prior_draw: Array, sd: Array, dual: Array) -> Float[Array, " size"]:
+        """The term's part of ``coefficients.draw_coefficients``. ``dual`` is Xᵀ or Fᵀ times its solution."""
+        return prior_draw + sd**2 * self.transform(dual)
+
+    def move_collapsed(
+        self, stream: Stream, state: TermState, columns: Array, given: Any
+    ) -> tuple[TermState, Any]:
+        """Any further move with all coefficients integrated out, given a ``collapsed.Residual``."""
+        return state, given
+
+    def update_local_scales(self, stream: Stream, state: TermState, factors: FactorState) -> Array:
+        """Targets each local scale given its coefficient."""
+        if self.local_prior is None:
+            return state.local_scale
+        units = state.coefficients / (state.scale * self.unit_sd(1.0, factors))
+        return slice_local_scales(stream, state.local_scale, units, self.local_prior.high)
+
+    def start(self, X: Float[np.ndarray, "n p"], rng: np.random.Generator) -> TermState:
+        """In NumPy: zero coefficients, and a random scale within its bounds."""
+        scale, prior = 1.0, self.scale_prior
+        if prior is not None:
+            scale = np.clip(self.typical_scale * rng.lognormal(), 1.1 * prior.low, 0.9 * prior.high)
+        local = np.ones(self.size) if self.read_local_scales is None else self.read_local_scales(X)
+        return TermState._make([np.zeros(self.size), np.float64(scale), local])
+
+    def sample(self, block: "Block", scale: Any, factors: FactorState) -> Array:
+        """The NumPyro statement of the coefficients, given the global scale."""
+        if self.read_local_scales is not None:
+            local = block.statistic(self.local_site, self.read_local_scales, (self.size,))
+            return block.shrunk(self.name, scale, self.dim, unit=local)
+        local = block.scale(self.local_site, self.local_prior, self.dim)
+        sd = scale * self.unit_sd(local, factors)
+        return block.shrunk(self.name, sd, self.dim, local_scale=self.local_site)
+
+    @property
+    def coefficient_site(self) -> str:
+        return self.name
+
+    @property
+    def scale_site(self) -> str:
+        return f"{self.name}_scale"
+
+    @property
+    def local_site(self) -> str:
+        return f"{self.name}_local_scale"
+
+    def to_sites(self, state: TermState) -> dict[str, Any]:
+        """The state by site name, which includes scales that have no prior, and so are no sites."""
+        return dict(zip((self.name, self.scale_site, self.local_site), state, strict=True))
+
+    def starting_sites(
+        self, state: TermState, factors: FactorState, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """For the kernel, whose slice step would shrink the local scale of an exact zero without end."""
+        return {
+            self.name: 0.1
+            * state.scale
+            * self.unit_sd(state.local_scale, factors)
+            * rng.standard_normal(self.size)
+        }
+
+    def draw_sites(self, stream: Stream, state: TermState, factors: FactorState) -> dict[str, Array]:
+        """The sites that the state integrates out, drawn from their conditionals."""
+        return {}
+
+    def from_sites(self, sites: Mapping[str, Any]) -> TermState:
+        defaults = self.to_sites(TermState(jnp.zeros(self.size), jnp.ones(()), jnp.ones(self.size)))
+        return TermState(*(sites.get(name, default) for name, default in defaults.items()))
