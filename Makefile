@@ -2,14 +2,18 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --dist worksteal -q
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/pfr run configs/pectin.toml --overwrite
 
 test: .venv/installed
-	$(BIN)/pytest -n auto --dist loadfile -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -36,6 +36,7 @@ def test_stored_outputs_are_those_of_one_clean_run(path):
     assert complaints(notebook) == []
 
 
+@pytest.mark.slow
 @each_notebook
 def test_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
