@@ -20,7 +20,6 @@ from pfr_numpyro.run import checkpoints as disk
 from pfr_numpyro.run import runner
 from pfr_numpyro.run.checkpoints import checkpoints
 from pfr_numpyro.run.runner import Schedule, make_job, numerics, run_chains
-from pfr_numpyro.run.stores import first_job
 
 SCHEDULE = Schedule(num_warmup=60, num_samples=70, thinning=2, num_snapshots=4)
 
@@ -40,12 +39,15 @@ class Walk:
         return {"square": state["x"] ** 2}
 
 
-def walk(schedule=SCHEDULE, seed=0, data=(1.0, 2.0), **options):
+def walk_job(schedule=SCHEDULE, seed=0, data=(1.0, 2.0), **options):
     states = [{"x": np.full(len(data), float(chain)), "step": np.float64(1)} for chain in range(3)]
     with numerics("float64"):
-        return run_chains(
-            make_job(Walk(), np.array(data), states, np.random.SeedSequence(seed), schedule, **options)
-        )
+        return make_job(Walk(), np.array(data), states, np.random.SeedSequence(seed), schedule, **options)
+
+
+def walk(*arguments, **options):
+    with numerics("float64"):
+        return run_chains(walk_job(*arguments, **options))
 
 
 def assert_same(run, expected):
@@ -144,10 +146,10 @@ def test_vectorised_chains_match_threaded_ones():
     np.testing.assert_allclose(walk(vectorize=True).draws["x"], walk(vectorize=False).draws["x"], atol=1e-10)
 
 
-def test_first_job_describes_a_run_without_sampling(monkeypatch):
+def test_a_job_describes_a_run_without_sampling(monkeypatch):
     with monkeypatch.context() as patch:
         break_after(patch, runner, "advance", 0, AssertionError("sampled"))
-        job = first_job(walk)
+        job = walk_job()
     assert job.kept["draws", "x"].shape == (3, 70, 2)
     assert runner.working_memory(job) > runner.CHUNK_DRAWS * 2 * 8
 

@@ -31,7 +31,8 @@ from tests.cli_support import PFR, sample_table, write_config
 from tests.test_checkpoints import break_after
 
 TABLE = sample_table()
-SHORT = {"n_factors": 1, "num_warmup": 50, "num_samples": 50, "num_chains": 2, "random_state": 1}
+# Three factors is the automatic choice for this table, so default runs share the compiled program.
+SHORT = {"n_factors": 3, "num_warmup": 50, "num_samples": 50, "num_chains": 2, "random_state": 1}
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -239,6 +240,7 @@ def test_the_classifier_runs_with_text_covariates_and_gaps():
     assert "the fit saw 'A', 'B'" in pfr("predict out/model.nc new.csv", code=2).stderr
 
 
+@pytest.mark.slow
 def test_signals_and_a_damaged_cache_change_no_draw():
     longer = SHORT | {"num_warmup": 2000, "num_samples": 2000}
     configure(estimator=longer, compute={"checkpoint_seconds": 0, "cache": "cache"})
@@ -321,9 +323,10 @@ def two_hosts(*arguments):
             process.communicate()
 
 
+@pytest.mark.slow
 def test_a_run_on_two_hosts_stops_on_either_s_signal_and_resumes():
-    estimator = SHORT | {"n_shards": 2, "num_warmup": 25, "num_samples": 100, "thinning": 1}
-    compute = {"checkpoint_seconds": 0, "cache": "cache", "device": "cpu"}
+    estimator = SHORT | {"n_factors": 1, "n_shards": 2, "num_warmup": 25, "num_samples": 100, "thinning": 1}
+    compute = {"checkpoint_seconds": 0, "device": "cpu"}
     configure(model="factor_covariance", data={"response": None}, estimator=estimator, compute=compute)
     with two_hosts() as (first, second):
         next(line for line in second.stderr if "chain 1 has made 5 of 100" in line)
@@ -339,7 +342,7 @@ def test_a_run_on_two_hosts_stops_on_either_s_signal_and_resumes():
 
 
 def test_a_sparse_fit_writes_its_selection_and_a_later_dense_one_removes_it():
-    configure(estimator=SHORT | {"sparse": True}, report={"false_discovery_rate": 0.3})
+    configure(estimator=SHORT | {"sparse": True, "n_factors": 1}, report={"false_discovery_rate": 0.3})
     pfr("run config.toml")
     fitted = load("out/model.nc")
     assert [*table("out/selection.csv").index] == [*fitted.select(0.3).index] != []

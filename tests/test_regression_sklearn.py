@@ -6,6 +6,7 @@ from pfr_numpyro import PartialFactorClassifier, PartialFactorRegressor
 SHORT = {"num_warmup": 30, "num_samples": 30, "num_chains": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
 @parametrize_with_checks([PartialFactorRegressor(**SHORT), PartialFactorClassifier(**SHORT)])
 def test_scikit_learn_accepts_the_estimator(estimator, check):

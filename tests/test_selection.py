@@ -1,4 +1,4 @@
-"""What a user reads off a sparse fit."""
+"""What a user reads off a sparse fit. The slow tests are studies of its accuracy on other designs."""
 
 import copy
 
@@ -10,7 +10,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
 from pfr_numpyro.estimators import regression_sampling
 from pfr_numpyro.regression.sparse import selection
-from tests.regression_support import short_fit
+from tests.regression_support import problem, short_fit
 
 RUN = {"sparse": True, "num_warmup": 200, "num_samples": 300}
 COPIES = [f"copy{index}" for index in range(10)]
@@ -99,6 +99,7 @@ def test_next_to_nothing_is_selected_for_pure_noise(groups):
     assert np.mean([fit.inclusion_probability_ for fit in fits]) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group_size", [12, 150])
 def test_independent_groups_of_overlapping_factors_stay_apart(group_size):
     settings = {"n_groups": 3, "group_size": group_size, "n_informative": 1, "factors_per_group": 2}
@@ -112,6 +113,7 @@ def test_independent_groups_of_overlapping_factors_stay_apart(group_size):
     assert selected.mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_small_groups_among_many_lone_predictors_get_their_factors():
     truth = datasets.make_grouped_regression(random_state=0)
     X = np.hstack([truth.X, np.random.default_rng(1).normal(size=(100, 1000))])
@@ -124,18 +126,21 @@ def test_small_groups_among_many_lone_predictors_get_their_factors():
     )
 
 
+@pytest.mark.slow
 def test_spare_factors_beside_strong_groups_are_empty_after_a_short_warm_up():
     truth = datasets.make_grouped_regression(loading=2, random_state=0)
     fit = short_fit(truth.X, truth.y, **RUN)
     assert (fit.n_factors_, fit.idata_["factor_draws"]["loadings"].shape[-1]) == (6, 16)
 
 
+@pytest.mark.slow
 def test_spare_factors_do_not_join_weak_groups():
     truths = [datasets.make_grouped_regression(loading=0.5, random_state=seed) for seed in range(6)]
     null = [short_fit(t.X, t.y, n_factors=16, **RUN).inclusion_probability_[~t.relevant] for t in truths]
     assert np.mean(null) < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [load_diabetes, load_breast_cancer])
 def test_shuffled_copies_of_real_predictors_are_not_selected(load):
     X, y = (part[:300] for part in load(return_X_y=True))
@@ -215,9 +220,9 @@ def test_bad_questions_are_refused(model, call, message):
 
 
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
-def test_a_dense_refit_forgets_the_selection(groups, model):
-    dense = copy.deepcopy(model).set_params(sparse=False, n_factors=0, num_warmup=5, num_samples=10)
-    assert not hasattr(dense.fit(groups[1], groups[0].y), "inclusion_probability_")
+def test_a_dense_refit_forgets_the_selection(model):
+    dense = copy.deepcopy(model).set_params(sparse=False, num_warmup=5, num_samples=10)
+    assert not hasattr(dense.fit(*problem()[:2]), "inclusion_probability_")
     with pytest.raises(ValueError, match="sparse=True"):
         dense.select()
 
