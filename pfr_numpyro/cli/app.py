@@ -3,7 +3,7 @@
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -18,6 +18,7 @@ from pfr_numpyro.version import __version__
 log = logging.getLogger(__name__)
 
 FAILED, BAD_INPUT = 1, 2
+RESUME_HINTS = {"run": "The same command resumes the run."}
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -30,6 +31,12 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option(
         "--set", metavar="KEY=VALUE", help="Set any config key, as in estimator.num_samples=500. Repeatable."
+    ),
+]
+TableAssignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Set report.interval, or a key on the table, as in data.id=name."
     ),
 ]
 Seed = Annotated[int | None, typer.Option(help="Set estimator.random_state.")]
@@ -60,16 +67,40 @@ def pfr(
     """
 
 
-@app.command()
-def run(
-    config: ConfigFile,
-    assignments: Assignments = None,
-    seed: Seed = None,
-    response: Response = None,
-    output: Output = None,
-    device: Device = None,
-    overwrite: Overwrite = False,
-) -> None:
+def _config_command(action: Callable[[Any, Any, bool], str]) -> Callable[..., None]:
+    """Make a command of a function of a config, its samples and ``overwrite`` that returns a report."""
+
+    @app.command(action.__name__, help=action.__doc__)
+    def command(
+        config: ConfigFile,
+        assignments: Assignments = None,
+        seed: Seed = None,
+        response: Response = None,
+        output: Output = None,
+        device: Device = None,
+        overwrite: Overwrite = False,
+    ) -> None:
+        options = {
+            "estimator.random_state": seed,
+            "data.response": response,
+            "output": None if output is None else str(output),
+            "compute.device": device,
+        }
+        given = {key: value for key, value in options.items() if value is not None}
+        # Each import is slower than the one before, and waits until the steps before it have passed.
+        with _reporting(RESUME_HINTS.get(action.__name__, "")):
+            from pfr_numpyro.cli.config_file import load_config, parse_assignments
+
+            settings = load_config(config, parse_assignments(assignments or []) | given)
+            from pfr_numpyro.cli.samples import read_samples
+
+            typer.echo(action(settings, read_samples(settings), overwrite))
+
+    return command
+
+
+@_config_command
+def run(config: Any, samples: Any, overwrite: bool) -> str:
     """Fit a config's model and write its results.
 
     After a kill or a full disk, the same command resumes. The least config is:
@@ -81,32 +112,20 @@ def run(
         path = "data.csv"
         response = "y"
     """
-    with _reporting("The same command resumes the run."):
-        inputs = _read_inputs(config, assignments, seed, response, output, device)
-        from pfr_numpyro.cli.run import run as run_config
+    from pfr_numpyro.cli.run import run as run_config
 
-        typer.echo(run_config(*inputs, overwrite))
+    return run_config(config, samples, overwrite)
 
 
-@app.command()
-def check(
-    config: ConfigFile,
-    assignments: Assignments = None,
-    seed: Seed = None,
-    response: Response = None,
-    output: Output = None,
-    device: Device = None,
-    overwrite: Overwrite = False,
-) -> None:
+@_config_command
+def check(config: Any, samples: Any, overwrite: bool) -> str:
     """Validate a config, its data and its device, and estimate memory.
 
     Nothing is sampled, and the output folder is left as it is.
     """
-    with _reporting():
-        inputs = _read_inputs(config, assignments, seed, response, output, device)
-        from pfr_numpyro.cli.check import check as check_config
+    from pfr_numpyro.cli.check import check as check_config
 
-        typer.echo(check_config(*inputs, overwrite))
+    return check_config(config, samples, overwrite)
 
 
 @app.command()
@@ -116,14 +135,7 @@ def predict(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A CSV file to write, in place of standard output.")
     ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Set report.interval, or a key on the table, as in data.id=name.",
-        ),
-    ] = None,
+    assignments: TableAssignments = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output file.")] = False,
 ) -> None:
     """Apply a saved model to a new table.
@@ -139,11 +151,11 @@ def predict(
         from pfr_numpyro.cli.outputs import csv_text, write_table
         from pfr_numpyro.cli.predict import predict as predict_table
 
-        answers = predict_table(model, table, overrides)
+        predictions = predict_table(model, table, overrides)
         if output is None:
-            typer.echo(csv_text(answers).encode(), nl=False)
+            typer.echo(csv_text(predictions).encode(), nl=False)
         else:
-            write_table(answers, output)
+            write_table(predictions, output)
 
 
 @app.command()
@@ -162,30 +174,6 @@ def demo(
             config.write_bytes(files(__package__).joinpath(config.name).read_bytes())
         log.info("Running %s.", config)
     run(config, overwrite=overwrite)
-
-
-def _read_inputs(
-    path: Path,
-    assignments: list[str] | None,
-    seed: int | None,
-    response: str | None,
-    output: Path | None,
-    device: str | None,
-) -> tuple[Any, Any]:
-    """The config and its samples. Each import waits until what comes before it has passed."""
-    from pfr_numpyro.cli.config_file import load_config, parse_assignments
-
-    options = {
-        "estimator.random_state": seed,
-        "data.response": response,
-        "output": None if output is None else str(output),
-        "compute.device": device,
-    }
-    given = {key: value for key, value in options.items() if value is not None}
-    config = load_config(path, parse_assignments(assignments or []) | given)
-    from pfr_numpyro.cli.samples import read_samples
-
-    return config, read_samples(config)
 
 
 def _check_destination(output: Path, inputs: list[Path], overwrite: bool) -> None:
@@ -211,12 +199,11 @@ def _reporting(resume_hint: str = "") -> Iterator[None]:
         yield
     except (KeyboardInterrupt, Terminated, InterruptedError) as stop:
         log.error("Stopped. %s", resume_hint)
-        raise typer.Exit(
-            128 + (signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM)
-        ) from None
+        number = signal.SIGINT if isinstance(stop, KeyboardInterrupt) else signal.SIGTERM
+        raise typer.Exit(128 + number) from None
     except (ValueError, MemoryError) as error:
         if type(error) not in (ValueError, MemoryError) or not error.args:
-            raise  # Such as a failed factorisation or allocation, which is no refusal of the input.
+            raise  # A failed factorisation or allocation, say, which is not the input's fault.
         log.error("Error: %s", error)
         raise typer.Exit(BAD_INPUT) from None
     except SamplingError as error:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pfr_numpyro.cli.config import Config, CovarianceConfig, RegressionConfig
 
 PATH_KEYS = ("output", "data.path", "compute.cache")
-OTHER_WORDS = {
+SYNONYMS = {
     "seed": "estimator.random_state",
     "precision": "estimator.dtype",
     "target": "data.response",
@@ -135,7 +135,7 @@ def _problems(error: ValidationError, keys: list[str]) -> Iterator[str]:
 def _suggestion(unknown: str, keys: list[str]) -> str:
     section, _, name = unknown.rpartition(".")
     anywhere = {key.rpartition(".")[2]: key for key in reversed(keys)}
-    anywhere |= {word: key for word, key in OTHER_WORDS.items() if key in keys}
+    anywhere |= {word: key for word, key in SYNONYMS.items() if key in keys}
     beside = {key.rpartition(".")[2]: key for key in keys if key.rpartition(".")[0] == section}
     if name not in anywhere and unknown in {*_keys(RegressionConfig), *_keys(CovarianceConfig)}:
         return "It does not apply to this model or command."

@@ -1,4 +1,4 @@
-"""Held-out samples: which they are, and what a fit on the others says of them."""
+"""Held-out samples: the splits, and the predictions of fits to the other samples."""
 
 import logging
 from typing import Any, NamedTuple
@@ -20,33 +20,33 @@ log = logging.getLogger(__name__)
 class Split(NamedTuple):
     """Rows to fit and rows to test, and the group of every row."""
 
-    train: Int[np.ndarray, " train"]
-    test: Int[np.ndarray, " test"]
+    train: Int[np.ndarray, " _train"]
+    test: Int[np.ndarray, " _test"]
     groups: Int[np.ndarray, " n"] | None
 
 
 def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, stratify: bool) -> list[Split]:
     """Only samples with a response are tested. The rest always train, unless their group is under test."""
     groups = _groups(samples)
-    everyone = np.arange(len(samples.X))
-    known = everyone if y is None else everyone[y.notna()]
-    labels = known if y is None else pd.factorize(y.iloc[known])[0]
-    known_groups = None if groups is None else groups[known]
+    rows = np.arange(len(samples.X))
+    labelled = rows if y is None else rows[y.notna()]
+    labels = labelled if y is None else pd.factorize(y.iloc[labelled])[0]
+    labelled_groups = None if groups is None else groups[labelled]
     try:
         if settings.folds is not None:
             pairs = shuffled_folds(
-                labels, known_groups, settings.folds, stratify=stratify, random_state=settings.random_state
+                labels, labelled_groups, settings.folds, stratify=stratify, random_state=settings.random_state
             )
         else:
             ungrouped = StratifiedShuffleSplit if stratify else ShuffleSplit
             splitter = ungrouped if groups is None else GroupShuffleSplit
             once = splitter(1, test_size=settings.test_fraction, random_state=settings.random_state)
-            pairs = list(once.split(labels, labels, known_groups))
+            pairs = list(once.split(labels, labels, labelled_groups))
     except ValueError as error:
         raise ValueError(f"[evaluation] cannot split these samples: {error}") from error
-    units = everyone if groups is None else groups
-    tests = [np.sort(known[test]) for _, test in pairs if len(test)]
-    splits = [Split(everyone[~np.isin(units, units[test])], test, groups) for test in tests]
+    group_of_row = rows if groups is None else groups
+    tests = [np.sort(labelled[test]) for _, test in pairs if len(test)]
+    splits = [Split(rows[~np.isin(group_of_row, group_of_row[test])], test, groups) for test in tests]
     if stratify and y is not None and any(y.iloc[split.train].nunique() < 2 for split in splits):
         raise ValueError(f"[evaluation] leaves a training set with only one class of {y.name!r}.")
     return splits
@@ -61,10 +61,10 @@ def _groups(samples: Samples) -> Int[np.ndarray, " n"] | None:
     return None
 
 
-def try_split(
+def predict_held_out(
     model: Model, estimator: Any, X: pd.DataFrame, y: pd.Series | None, split: Split, with_baselines: bool
 ) -> dict[str, dict[str, list[Any]]]:
-    """The model's and the baselines' answers for the test rows, as plain lists by column."""
+    """The model's and the baselines' predictions for the test rows, as plain lists by column."""
     fitted = clone(estimator).fit(X.iloc[split.train], None if y is None else y.iloc[split.train])
     result = {"answers": model.answers(fitted, X.iloc[split.test]).to_dict("list"), "baselines": {}}
     if with_baselines:
@@ -79,10 +79,10 @@ def try_split(
     return result
 
 
-def gather(
+def score_held_out(
     model: Model, X: pd.DataFrame, y: pd.Series | None, splits: list[Split], results: list[dict[str, Any]]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The held-out answers in the table's order, and the scores of each method over them all."""
+    """The held-out predictions in the table's order, and the scores of each method over them all."""
     held_out = pd.concat(
         pd.DataFrame({"fold": fold, **result["answers"], **result["baselines"]}, split.test)
         for fold, (split, result) in enumerate(zip(splits, results, strict=True), 1)

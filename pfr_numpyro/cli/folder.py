@@ -1,4 +1,4 @@
-"""The output folder: one run at a time, resumed only unchanged, and published only when whole.
+"""The output folder: one run at a time, resumed only unchanged, and published only when complete.
 
 A run works in ``pfr-checkpoints``, and its results move up when they are complete, ``run.json`` last.
 A folder with ``run.json`` therefore holds the whole of one finished run.
@@ -27,7 +27,7 @@ type Status = Literal["new", "interrupted", "finished"]
 
 @dataclass(frozen=True)
 class OutputFolder:
-    """``identity`` is a flat map of all that decides a run's results."""
+    """``identity`` is a flat map of all that determines a run's results."""
 
     path: Path
 
@@ -112,11 +112,10 @@ class OutputFolder:
                 (self.staged / name).replace(self.path / name)
 
     def clear(self) -> None:
-        """Remove the checkpoints, starting with the file that makes them count."""
+        """Remove the checkpoints, starting with the job file, without which the rest is ignored."""
         self.job_file.unlink(missing_ok=True)
-        if self.work.exists():
-            # A network file system keeps a stub of each file that is still mapped.
-            shutil.rmtree(self.work, ignore_errors=True)
+        # A network file system keeps a stub of each file that is still mapped.
+        shutil.rmtree(self.work, ignore_errors=True)
 
     def remove_scratch_files(self) -> None:
         """Remove what a killed run was in the middle of writing."""

@@ -1,13 +1,13 @@
-"""Each file format as the same thing: a rectangle of cells, header included."""
+"""Readers that turn each file format into a rectangle of cells, header included."""
 
 import csv
 import gzip
 import itertools
 import logging
 import re
+import statistics
 import zipfile
 import zlib
-from collections import Counter
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -27,14 +27,14 @@ PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 class Grid(NamedTuple):
     """Cells as text, or as numbers where the format stores numbers, and each row's line in the file."""
 
-    text: Shaped[np.ndarray, "row column"]
-    numbers: Float[np.ndarray, "row column"]
-    lines: Int[np.ndarray, " row"]
+    text: Shaped[np.ndarray, "_row column"]
+    numbers: Float[np.ndarray, "_row column"]
+    lines: Int[np.ndarray, " _row"]
     separator: str | None = None
     indexed: bool = False
 
     @property
-    def filled(self) -> Bool[np.ndarray, "row column"]:
+    def filled(self) -> Bool[np.ndarray, "_row column"]:
         return (self.text != "") | ~np.isnan(self.numbers)
 
     def select(self, rows: Any = slice(None), columns: Any = slice(None)) -> "Grid":
@@ -47,7 +47,7 @@ class Grid(NamedTuple):
         return [text or ("" if np.isnan(value) else repr(value).removesuffix(".0")) for text, value in cells]
 
 
-def is_skipped(line: int, layout: TableFormat) -> bool:
+def _is_skipped(line: int, layout: TableFormat) -> bool:
     return line in layout.skip_rows if isinstance(layout.skip_rows, list) else line <= layout.skip_rows
 
 
@@ -89,7 +89,7 @@ def _likeliest_separator(lines: list[str]) -> str:
 
 def _records(file: IO[str], separator: str, layout: TableFormat) -> dict[int, np.ndarray]:
     """The stripped cells of each record, by the line on which it starts."""
-    lines = ("\n" if is_skipped(number, layout) else line for number, line in enumerate(file, 1))
+    lines = ("\n" if _is_skipped(number, layout) else line for number, line in enumerate(file, 1))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     records, start = {}, 1
     try:
@@ -111,7 +111,7 @@ def _rectangle(records: dict[int, np.ndarray], path: Path) -> Grid:
     lines = [line for line in records if used[line]]
     if not lines:
         raise ValueError(f"{path} is empty.")
-    usual = max(Counter(len(records[line]) for line in lines).items(), key=lambda item: item[::-1])[0]
+    usual = max(statistics.multimode(len(records[line]) for line in lines))
     width = max(used[line] for line in lines if len(records[line]) == usual)
     first = next(line for line in lines if len(records[line]) >= max(width - 1, min(width, 2)))
     if len(records[first]) == used[first] == width - 1:
@@ -149,7 +149,7 @@ def read_workbook(path: Path, layout: TableFormat) -> Grid:
         grid.text[row, : len(cells)] = [
             "" if cell is None or _is_number(cell) else str(cell).strip() for cell in cells
         ]
-    return grid.select([not is_skipped(line, layout) for line in grid.lines]) if rows else grid
+    return grid.select([not _is_skipped(line, layout) for line in grid.lines]) if rows else grid
 
 
 def _is_number(cell: Any) -> bool:

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from pfr_numpyro.cli.config import TableFormat
-from pfr_numpyro.cli.numbers import DRESSED_NUMBER, is_text
+from pfr_numpyro.cli.numbers import FORMATTED_NUMBER, is_text
 from pfr_numpyro.cli.tables import ID_LABEL, LabelledTable
 from pfr_numpyro.estimators.inputs import name_some
 
@@ -43,7 +43,7 @@ def identify(table: LabelledTable, layout: TableFormat, taken: set[str]) -> tupl
 
 
 def output_index(ids: pd.Index, layout: TableFormat) -> pd.Index:
-    """The ids under a fit heading. With samples in columns, the corner cell speaks of the variables."""
+    """The ids, named for the output. With samples in columns, the corner cell describes the variables."""
     unnamed = not ids.name or (layout.samples == "columns" and layout.id is None)
     return ids.rename("sample") if unnamed else ids
 
@@ -57,7 +57,8 @@ def _id_column(table: LabelledTable, layout: TableFormat, taken: set[str]) -> in
             continue
         words = table.column(position)
         if is_text(table.cells.text[:, position], layout):
-            fits = 2 * sum(not word or bool(DRESSED_NUMBER.fullmatch(word)) for word in words) < len(words)
+            numeric_or_empty = sum(not word or bool(FORMATTED_NUMBER.fullmatch(word)) for word in words)
+            fits = numeric_or_empty < len(words) / 2
         else:
             surely_named = ID_LABEL.fullmatch(label) and label.lower().endswith(("id", "sample", "date"))
             fits = bool(surely_named) and all(word.isdigit() for word in words)
@@ -75,17 +76,17 @@ def suspect_ids(values: Float[np.ndarray, "n p"], labels: list[str], first: str)
         steps = np.diff(values, axis=0)
         suspect |= (steps == 1).all(axis=0) | (steps == -1).all(axis=0)
         if labels[0] == first and len(np.unique(values[:, 0])) == len(values):
-            suspect[0] |= (
-                whole.mean() <= 0.5 or (steps[:, 0] > 0).all() or np.ptp(values[:, 0]) < 2 * len(values)
-            )
+            increasing, narrow_range = (steps[:, 0] > 0).all(), np.ptp(values[:, 0]) < 2 * len(values)
+            integers_are_rare = whole.mean() <= 0.5
+            suspect[0] |= increasing or narrow_range or integers_are_rare
     return [label for label, found in zip(labels, suspect & whole, strict=True) if found]
 
 
 def refuse_total(values: Float[np.ndarray, "n p"], place: str) -> None:
     """Refuse a last row that is the sum of those above it."""
     sums = np.nansum(values[:-1], axis=0)
-    telling = ~np.isnan(values[-1]) & (np.count_nonzero(np.nan_to_num(values[:-1]), axis=0) > 1)
-    matches = np.isclose(values[-1], sums, rtol=1e-3, atol=0)[telling]
+    informative = ~np.isnan(values[-1]) & (np.count_nonzero(np.nan_to_num(values[:-1]), axis=0) > 1)
+    matches = np.isclose(values[-1], sums, rtol=1e-3, atol=0)[informative]
     if len(values) >= MIN_ROWS_TO_JUDGE and matches.sum() >= max(2, 0.8 * len(matches)):
         raise ValueError(
             f"The last sample, in {place}, is the sum of the others. Leave it out with data.skip_rows or "

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # Digits with signs, marks or a unit, but not a date with points.
-DRESSED_NUMBER = re.compile(r"(?!\d+\.\d\d?\.\d+$)[-+−(<>~$€£]*\s*\d[\d\s'’.,]*\D{0,5}")
+FORMATTED_NUMBER = re.compile(r"(?!\d+\.\d\d?\.\d+$)[-+−(<>~$€£]*\s*\d[\d\s'’.,]*\D{0,5}")
 SPELLINGS = {"TRUE": "1", "True": "1", "true": "1", "FALSE": "0", "False": "0", "false": "0"}
 
 
@@ -81,20 +81,20 @@ def decimal_mark(table: LabelledTable, columns: list[int], layout: TableFormat) 
     if layout.decimal:
         return layout.decimal
     chosen = np.array(columns, int)
-    doubtful: dict[str, str] = {}
+    ambiguous: dict[str, str] = {}
     for row in table.cells.text:
         cells = row[chosen]
         for cell in cells[_contains(cells, ".") | _contains(cells, ",")].tolist():
             mark = "," if "," in cell else "."
             if THOUSANDS.fullmatch(cell):
-                doubtful.setdefault(mark, cell)
+                ambiguous.setdefault(mark, cell)
             elif PLAIN_NUMBER.fullmatch(cell):
                 if mark == ",":
                     log.info("Reading commas as decimal marks, as in %r.", cell)
                 return mark
-    if "," in doubtful or ("." in doubtful and table.cells.separator in (";", None)):
+    if "," in ambiguous or ("." in ambiguous and table.cells.separator in (";", None)):
         raise ValueError(
-            f"The mark in {doubtful.get(',') or doubtful['.']!r} may set off decimals or thousands. For "
+            f"The mark in {ambiguous.get(',') or ambiguous['.']!r} may set off decimals or thousands. For "
             "decimals, set data.decimal to it. For thousands, save the table without such marks."
         )
     return "."
@@ -110,7 +110,7 @@ def _refuse_text(
     others = np.delete(table.cells.text[:, columns[bad[0]]], row)
     if re.fullmatch(r"[-+−]?\d[\d\s'’.,]*\d", cell):
         remedy = f"The decimal mark is {decimal!r} (data.decimal), and thousands must have no mark."
-    elif DRESSED_NUMBER.fullmatch(cell):
+    elif FORMATTED_NUMBER.fullmatch(cell):
         remedy = (
             "Write numbers plainly, without brackets or units. If it is a label, see data.id and data.drop."
         )

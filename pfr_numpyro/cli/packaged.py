@@ -15,7 +15,7 @@ def packaged_table(name: str) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _case_control() -> pd.DataFrame:
-    """A simulated study: six groups of ten genes, of which two bear on status, as age does. 2% are gaps."""
+    """A simulated study: six groups of ten genes, of which two affect status, as age does. 2% missing."""
     rng = np.random.default_rng(0)
     study = datasets.make_grouped_regression(n_samples=120, effect=1.5, random_state=rng)
     n, p = study.X.shape

@@ -1,7 +1,6 @@
 """A config and its data as a list of fits, checked before anything is sampled or written."""
 
 import json
-import logging
 import platform
 import re
 from importlib.metadata import version
@@ -18,9 +17,8 @@ from pfr_numpyro.cli.models import Model, make_estimator
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.version import __version__
 
-log = logging.getLogger(__name__)
-
-DECIDING_PACKAGES = ("jax", "jaxlib", "numpy")
+# A run resumes only under the same versions of these, since they determine the draws.
+NUMERICAL_PACKAGES = ("jax", "jaxlib", "numpy")
 OTHER_PACKAGES = ("numpyro", "scipy", "pandas", "scikit-learn", "xarray")
 
 
@@ -50,10 +48,10 @@ class Plan(NamedTuple):
         return settings
 
     def identity(self, device: Any) -> Identity:
-        """All that decides the results. Where the table lies and how it was saved do not."""
+        """All that determines the results, which the table's path and file format do not."""
         settings = self.resolved_config()
         settings["estimator"] |= {"random_state": self.config.estimator.random_state, "progress_bar": None}
-        settings["software"] = _releases(DECIDING_PACKAGES)
+        settings["software"] = _versions_of(NUMERICAL_PACKAGES)
         settings["software"] |= {"device": device.device_kind, "devices": jax.device_count()}
         sections = ("estimator", "evaluation", "report", "software")
         return {
@@ -70,13 +68,7 @@ class Plan(NamedTuple):
 
     def result_names(self) -> list[str]:
         """Every file that the run may write, apart from its record."""
-        names = [
-            "model.nc",
-            *self.model.files,
-            "samples.csv",
-            "held_out.csv",
-            "evaluation.csv",
-        ]
+        names = ["model.nc", *self.model.files, "samples.csv", "held_out.csv", "evaluation.csv"]
         return [str(target.folder / name) for target in self.targets for name in names]
 
 
@@ -84,12 +76,10 @@ def make_plan(config: Config, samples: Samples) -> Plan:
     model, estimator = make_estimator(config, samples.covariates, config.estimator.random_state)
     responses = list(samples.responses.values()) or [None]
     folders = _folders(config.data.responses) if isinstance(config.data.response, list) else [Path()]
-    targets = [
-        Target(
-            y, make_splits(config.evaluation, samples, y, model.stratify) if config.evaluation else [], folder
-        )
-        for y, folder in zip(responses, folders, strict=True)
-    ]
+    targets = []
+    for y, folder in zip(responses, folders, strict=True):
+        splits = make_splits(config.evaluation, samples, y, model.stratify) if config.evaluation else []
+        targets.append(Target(y, splits, folder))
     plan = Plan(config, samples, model, estimator, targets)
     if config.data.path in [config.output / name for name in plan.result_names()]:
         raise ValueError(f"The results would replace the data, {config.data.path}. Choose another output.")
@@ -99,14 +89,15 @@ def make_plan(config: Config, samples: Samples) -> Plan:
 def _folders(responses: list[str]) -> list[Path]:
     """A folder name for each response, safe on any file system, and numbered if two would clash."""
     names = [re.sub(r"[^\w-]", "_", response)[:60] or "_" for response in responses]
-    if len({name.casefold() for name in (*names, "pfr-checkpoints")}) <= len(names):
+    distinct = {name.casefold() for name in names} - {"pfr-checkpoints"}
+    if len(distinct) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
     return [Path(name) for name in names]
 
 
 def versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **_releases((*DECIDING_PACKAGES, *OTHER_PACKAGES))}
+    return {"python": platform.python_version(), **_versions_of((*NUMERICAL_PACKAGES, *OTHER_PACKAGES))}
 
 
-def _releases(packages: tuple[str, ...]) -> dict[str, str]:
+def _versions_of(packages: tuple[str, ...]) -> dict[str, str]:
     return {"pfr_numpyro": __version__} | {name: version(name) for name in packages}

@@ -19,7 +19,7 @@ from pfr_numpyro.estimators.loading import load
 
 log = logging.getLogger(__name__)
 
-# The attribute of a saved model in which `pfr run` notes how it read its table.
+# The attribute of a saved model in which `pfr run` records how it read its table.
 TABLE_ATTRIBUTE = "table"
 
 
@@ -28,9 +28,9 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
         estimator = load(model_file)
     except FileNotFoundError as error:
         raise ValueError(str(error)) from error
-    noted = json.loads(estimator.idata_.attrs.get(TABLE_ATTRIBUTE, '{"layout": {}, "levels": {}}'))
-    fitted_id = noted["layout"].pop("id", None)
-    settings = {"data": noted["layout"]}
+    saved = json.loads(estimator.idata_.attrs.get(TABLE_ATTRIBUTE, '{"layout": {}, "levels": {}}'))
+    fitted_id = saved["layout"].pop("id", None)
+    settings = {"data": saved["layout"]}
     apply_overrides(settings, overrides)
     options = validate(Prediction, settings, "--set")
     layout, fitted = options.data, estimator._columns
@@ -39,11 +39,11 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
     table = read_file(table_file, layout, [*labels, layout.id or fitted_id or ""])
     if layout.id is None and not table.first_is_id and fitted_id in table.labels:
         layout = layout.model_copy(update={"id": fitted_id})
-    table, ids = identify(table, layout, {*labels, *noted["levels"]})
+    table, ids = identify(table, layout, {*labels, *saved["levels"]})
     if fitted is None:
         X = _by_position(table, ids.name, layout)
     else:
-        X = _by_label(table, labels, noted["levels"], ids.name, layout).set_axis(fitted, axis=1)
+        X = _by_label(table, labels, saved["levels"], ids.name, layout).set_axis(fitted, axis=1)
     refuse_total(X.to_numpy(), table.places[-1])
     log_gaps(X)
     return model_of(estimator, options.report).description(estimator, X.set_axis(output_index(ids, layout)))

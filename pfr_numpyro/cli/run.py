@@ -19,7 +19,7 @@ from sklearn.base import clone
 
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
-from pfr_numpyro.cli.evaluation import gather, try_split
+from pfr_numpyro.cli.evaluation import predict_held_out, score_held_out
 from pfr_numpyro.cli.folder import RECORD, OutputFolder
 from pfr_numpyro.cli.outputs import plain_rows, read_record, write_record, write_table
 from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
@@ -52,30 +52,31 @@ def _lead(plan: Plan, folder: OutputFolder, device: Any, overwrite: bool) -> str
             status = folder.status(identity, plan.result_names(), overwrite)
             job = None if status == "finished" else _open_job(plan, folder, identity, status == "new")
         except ValueError:
-            _agree(REFUSED)
+            _broadcast(REFUSED)
             raise
         complete = job is None or (folder.staged / RECORD).exists()
-        _agree(NOTHING_TO_DO if complete or any(folder.work.glob("*/fit/done.json")) else SAMPLE)
+        sampled = complete or any(folder.work.glob("*/fit/done.json"))
+        _broadcast(NOTHING_TO_DO if sampled else SAMPLE)
         if job is None:
             log.info("This run is already finished. To repeat it, pass --overwrite.")
         else:
             if not complete:
-                folder.stage_record(_carry_out(plan, folder, job, device))
+                folder.stage_record(_fit_and_stage(plan, folder, job, device))
             folder.publish()
         folder.clear()
         return summary(read_record(folder.path / RECORD), folder.path)
 
 
-def _agree(verdict: int) -> int:
-    """Process 0's verdict on the output folder, which it alone touches."""
-    return int(multihost_utils.broadcast_one_to_all(verdict)) if jax.process_count() > 1 else verdict
+def _broadcast(decision: int) -> int:
+    """Process 0's decision, in every process. Only process 0 reads and writes the output folder."""
+    return int(multihost_utils.broadcast_one_to_all(decision)) if jax.process_count() > 1 else decision
 
 
 def _follow(plan: Plan, folder: OutputFolder) -> str:
-    verdict = _agree(REFUSED)
-    if verdict == REFUSED:
+    decision = _broadcast(REFUSED)
+    if decision == REFUSED:
         raise ValueError("Process 0 refused the output folder, and its log says why.")
-    if verdict == SAMPLE:
+    if decision == SAMPLE:
         with checkpoints(folder.work, plan.config.compute.checkpoint_seconds), logged_warnings():
             plan.estimator.fit(plan.samples.X)
     return ""
@@ -96,7 +97,7 @@ def _open_job(plan: Plan, folder: OutputFolder, identity: dict[str, Any], new: b
     return job
 
 
-def _carry_out(plan: Plan, folder: OutputFolder, job: dict[str, Any], device: Any) -> dict[str, Any]:
+def _fit_and_stage(plan: Plan, folder: OutputFolder, job: dict[str, Any], device: Any) -> dict[str, Any]:
     """Stage every result, and return the run's record."""
     start = time.perf_counter()
     plan.estimator.set_params(random_state=job["seed"])
@@ -127,19 +128,19 @@ def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> dict[str, 
     X, y = plan.samples.X, target.y
     of = "" if y is None else f" of {y.name!r}"
     out.mkdir(exist_ok=True)
-    fit = _stage(plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, y, out))
+    fit = _fit_once(plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, y, out))
     result = {"response": None if y is None else y.name, "folder": str(target.folder), **fit}
     if settings := plan.config.evaluation:
         folds = [
-            _stage(
+            _fit_once(
                 plan,
                 work / f"fold-{number}",
                 f"Held-out fit {number}/{len(target.splits)}{of}",
-                partial(try_split, plan.model, plan.estimator, X, y, split, settings.baselines),
+                partial(predict_held_out, plan.model, plan.estimator, X, y, split, settings.baselines),
             )
             for number, split in enumerate(target.splits, 1)
         ]
-        held_out, scores = gather(plan.model, X, y, target.splits, folds)
+        held_out, scores = score_held_out(plan.model, X, y, target.splits, folds)
         write_table(held_out, out / "held_out.csv")
         write_table(scores, out / "evaluation.csv")
         result["evaluation"] = {
@@ -150,7 +151,7 @@ def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> dict[str, 
     return result
 
 
-def _stage(plan: Plan, work: Path, title: str, action: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The outcome of one fit: kept from an earlier attempt, or else made under checkpoints and kept."""
     done = work / "done.json"
     if not done.exists():

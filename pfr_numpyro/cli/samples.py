@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from pfr_numpyro.cli.config import Config, TableFormat
 from pfr_numpyro.cli.grids import frame_grid
@@ -37,6 +36,7 @@ class Samples(NamedTuple):
         groups = None if self.groups is None else self.groups.tolist()
         digest = hashlib.sha256(json.dumps([[*self.X.index], [*self.X.columns], others, groups]).encode())
         for row in self.X.to_numpy():
+            # Give every NaN one bit pattern, and turn -0.0 into 0.0.
             digest.update(np.where(np.isnan(row), np.nan, row + 0.0))
         return digest.hexdigest()
 
@@ -70,9 +70,9 @@ def read_samples(config: Config) -> Samples:
         if _is_categorical(table, positions[label], data)
     }
     classifies = config.model == "partial_factor_classifier"
-    worded = {*levels, *(data.responses if classifies else ())}
+    categorical = {*levels, *(data.responses if classifies else ())}
     # One column alone may not show whether its marks set off decimals or thousands.
-    numeric = [*predictors, *(positions[label] for label in roles if label not in worded)]
+    numeric = [*predictors, *(positions[label] for label in roles if label not in categorical)]
     data = data.model_copy(update={"decimal": decimal_mark(table, numeric, data)})
 
     X = _predictors(table, predictors, kept, data)
@@ -80,8 +80,12 @@ def read_samples(config: Config) -> Samples:
     if clashes := [label for label in covariates if label in X]:
         raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
     id_label, ids = ids.name, output_index(ids, data)
-    read_response = _classes if classifies else _quantities
-    responses = {name: read_response(table, positions[name], data).set_axis(ids) for name in data.responses}
+    responses = {}
+    for name in data.responses:
+        y = (_classes if classifies else _quantities)(table, positions[name], data)
+        if n_missing := y.isna().sum():
+            log.info("%r is missing in %d samples, which inform only the factors.", name, n_missing)
+        responses[name] = y.set_axis(ids)
     groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
     X = pd.concat([X, covariates], axis=1).set_axis(ids)
     log.info("Read %d samples of %d features.", *X.shape)
@@ -97,7 +101,7 @@ def read_covariates(
     for label in labels:
         position = table.position(label, "data.covariates")
         if label not in levels:
-            columns[label] = _numeric_column(table, position, layout)
+            columns[label] = _quantities(table, position, layout)
             continue
         words = _complete_words(table, position, layout)
         if unknown := sorted(set(words) - set(levels[label])):
@@ -180,8 +184,8 @@ def _complete_words(table: LabelledTable, position: int, layout: TableFormat) ->
 def _is_categorical(table: LabelledTable, position: int, layout: TableFormat) -> bool:
     """Whether a covariate is mostly words. A stray word among numbers is an error, not a level."""
     words = _words(table, position, layout).dropna()
-    worded = np.array([is_text(np.array([word], table.cells.text.dtype), layout) for word in words])
-    if not worded.any() or worded.mean() < 0.5:
+    is_word = np.array([is_text(np.array([word], table.cells.text.dtype), layout) for word in words])
+    if not is_word.any() or is_word.mean() < 0.5:
         return False
     if words.nunique() > len(words) / 2:
         raise ValueError(
@@ -191,12 +195,8 @@ def _is_categorical(table: LabelledTable, position: int, layout: TableFormat) ->
     return True
 
 
-def _numeric_column(table: LabelledTable, position: int, layout: TableFormat) -> Float[np.ndarray, " n"]:
-    return read_numbers(table, [position], layout)[:, 0]
-
-
 def _quantities(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
-    return _counting_gaps(pd.Series(_numeric_column(table, position, layout), name=table.labels[position]))
+    return pd.Series(read_numbers(table, [position], layout)[:, 0], name=table.labels[position])
 
 
 def _classes(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
@@ -210,10 +210,4 @@ def _classes(table: LabelledTable, position: int, layout: TableFormat) -> pd.Ser
             f"The classifier needs two classes, and {words.name!r} has {words.nunique()}: "
             f"{name_some(words.dropna().unique())}. Merge classes, or fit each against the rest."
         )
-    return _counting_gaps(words)
-
-
-def _counting_gaps(response: pd.Series) -> pd.Series:
-    if gaps := response.isna().sum():
-        log.info("%r is missing in %d samples, which inform only the factors.", response.name, gaps)
-    return response
+    return words

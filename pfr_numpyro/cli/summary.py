@@ -19,9 +19,6 @@ def summary(record: dict[str, Any], output: Path) -> str:
 
 
 def _show(rows: dict[str, Any]) -> str:
-    table = pd.DataFrame.from_dict(rows, orient="index").map(
-        lambda cell: float("nan") if cell is None else cell
-    )
-    return table.to_string(
+    return pd.DataFrame.from_dict(rows, orient="index", dtype=float).to_string(
         na_rep="", float_format=lambda value: f"{value:.4g}" if abs(value) < 1e3 else f"{value:.0f}"
     )

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,8 +58,7 @@ class LabelledTable(NamedTuple):
             )
 
     def without(self, rows: Bool[np.ndarray, " n"]) -> "LabelledTable":
-        places = [place for place, gone in zip(self.places, rows, strict=True) if not gone]
-        return self._replace(cells=self.cells.select(~rows), places=places)
+        return self._replace(cells=self.cells.select(~rows), places=list(compress(self.places, ~rows)))
 
 
 def read_file(path: Path, layout: TableFormat, named: list[str]) -> LabelledTable:
@@ -86,7 +86,7 @@ def read_file(path: Path, layout: TableFormat, named: list[str]) -> LabelledTabl
 
 
 def label_grid(grid: Grid, layout: TableFormat, header: bool) -> LabelledTable:
-    """Take the labels off a grid, and turn it if its samples are in columns."""
+    """Take the labels off a grid, and transpose it if its samples are in columns."""
     if len(grid.lines) <= header or not grid.text.size:
         raise ValueError("The table has no data below its header.")
     places = [f"row {line}" for line in grid.lines]
@@ -124,8 +124,8 @@ def _from_header(grid: Grid, path: Path) -> Grid:
     unnamed = np.flatnonzero(~filled[start, 1:] & filled[start:, 1:].any(axis=0)) + 2
     if len(unnamed):
         full = np.flatnonzero(filled[:, 1:].all(axis=1))
-        worded = len(full) and not any(map(PLAIN_NUMBER.fullmatch, grid.words(full[0], slice(None))))
-        example = f", as in skip_rows = {grid.lines[full[0]] - 1}" if worded else ""
+        is_text_row = len(full) and not any(map(PLAIN_NUMBER.fullmatch, grid.words(full[0], slice(None))))
+        example = f", as in skip_rows = {grid.lines[full[0]] - 1}" if is_text_row else ""
         raise ValueError(
             f"Row {grid.lines[start]} of {path}, taken as the header, has no name for column "
             f"{name_some(unnamed)}. Name it or, if the header is lower, set data.skip_rows{example}."
@@ -139,8 +139,8 @@ def _require_clear_header(grid: Grid, named: list[str], path: Path) -> None:
     first, *rest = labels = grid.words(0, slice(None))
     if not all(PLAIN_NUMBER.fullmatch(label) for label in rest if label not in ("NA", "nan", "NaN")):
         return
-    counted = labels == [str(number) for number in range(len(labels))]
-    if counted or 2 * len(set(labels).intersection(named)) > len(labels):
+    are_positions = labels == [str(number) for number in range(len(labels))]
+    if are_positions or 2 * len(set(labels).intersection(named)) > len(labels):
         return
     if PLAIN_NUMBER.fullmatch(first) or not (first in ("", *named) or ID_LABEL.fullmatch(first) or not rest):
         raise ValueError(

@@ -47,7 +47,7 @@ def make_dense_covariance(
     """Standard normal loadings. ``noise_variance`` is one number, or the bounds of uniform ones."""
     rng = np.random.default_rng(random_state)
     loadings = rng.standard_normal((n_features, n_factors))
-    return _simulate(rng, n_samples, loadings, _uniform_noise(rng, noise_variance, n_features))
+    return _simulate(rng, n_samples, loadings, rng.uniform(*np.broadcast_to(noise_variance, 2), n_features))
 
 
 def make_grouped_covariance(
@@ -58,7 +58,7 @@ def make_grouped_covariance(
     noise_variance: float | tuple[float, float] = 0.5,
     random_state: Any = None,
 ) -> CovarianceSimulation:
-    """Each factor ties a small random group of ⌊log p⌋ variables, by loadings uniform from 0.1 to 3.
+    """Each factor links a small random group of ⌊log p⌋ variables, by loadings uniform from 0.1 to 3.
 
     ``noise_variance`` is one number, or the bounds of uniform ones.
     """
@@ -66,7 +66,7 @@ def make_grouped_covariance(
     loadings = np.zeros((n_features, n_factors))
     for factor in range(n_factors):
         loadings[rng.choice(n_features, size, replace=False), factor] = rng.uniform(0.1, 3, size)
-    return _simulate(rng, n_samples, loadings, _uniform_noise(rng, noise_variance, n_features))
+    return _simulate(rng, n_samples, loadings, rng.uniform(*np.broadcast_to(noise_variance, 2), n_features))
 
 
 def make_returns(
@@ -79,7 +79,7 @@ def make_returns(
 ) -> CovarianceSimulation:
     """Daily returns, as fractions: a market factor, sector factors and unequal specific risks.
 
-    Rows are multivariate Student t, so that all assets have their wild days together.
+    Rows are multivariate Student t, so that large moves hit all assets on the same days.
     """
     if not tail_dof > 2:
         raise ValueError(f"tail_dof must exceed 2 for the covariance to exist, not {tail_dof!r}.")
@@ -92,13 +92,6 @@ def make_returns(
     return simulation._replace(X=volatility * simulation.X)
 
 
-def _uniform_noise(
-    rng: np.random.Generator, bounds: float | tuple[float, float], p: int
-) -> Float[np.ndarray, " p"]:
-    low, high = np.broadcast_to(bounds, 2)
-    return rng.uniform(low, high, p)
-
-
 def _simulate(
     rng: np.random.Generator,
     n_samples: int,
@@ -107,6 +100,5 @@ def _simulate(
 ) -> CovarianceSimulation:
     p, k = loadings.shape
     noise = rng.standard_normal((n_samples, p)) * np.sqrt(noise_variance)
-    return CovarianceSimulation(
-        rng.standard_normal((n_samples, k)) @ loadings.T + noise, loadings, noise_variance
-    )
+    scores = rng.standard_normal((n_samples, k))
+    return CovarianceSimulation(scores @ loadings.T + noise, loadings, noise_variance)

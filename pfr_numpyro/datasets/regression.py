@@ -30,7 +30,7 @@ class RegressionSimulation(NamedTuple):
 
     @property
     def relevant(self) -> Bool[np.ndarray, " p"]:
-        """Which coefficients are not zero. Those cut off from y are zero exactly, not to rounding."""
+        """Which coefficients are not zero. Those independent of y are zero exactly, not to rounding."""
         return self.beta != 0
 
     def relative_mspe(self, coef: ArrayLike, intercept: float = 0.0) -> float:
@@ -54,7 +54,7 @@ def make_factor_regression(
     if case not in (1, 2):
         raise ValueError(f"case must be 1 or 2, not {case!r}.")
     rng = np.random.default_rng(random_state)
-    loadings, psi = _graded_loadings(rng, n_features, n_factors)
+    loadings, psi = _ordered_loadings(rng, n_features, n_factors)
     theta = np.eye(n_factors)[0 if case == 1 else -1]
     return _simulate(rng, n_samples, loadings, psi, theta, np.zeros(n_features), sigma=0.2)
 
@@ -64,7 +64,7 @@ def make_sensitivity_study(
 ) -> RegressionSimulation:
     """Appendix B of the paper: as section 2.1, whose σ it keeps, with standard normal θ."""
     rng = np.random.default_rng(random_state)
-    loadings, psi = _graded_loadings(rng, n_features, n_factors)
+    loadings, psi = _ordered_loadings(rng, n_features, n_factors)
     theta = rng.normal(size=n_factors)
     return _simulate(rng, n_samples, loadings, psi, theta, np.zeros(n_features), sigma=0.2)
 
@@ -119,29 +119,29 @@ def make_grouped_regression(
     noise: float = 1.0,
     random_state: Any = None,
 ) -> RegressionSimulation:
-    """Independent groups of adjacent predictors, of which ``n_informative`` bear on y.
+    """Independent groups of adjacent predictors, of which ``n_informative`` affect y.
 
     A predictor loads on its group's first factor, and on each further one with probability 0.7. Loadings
-    have random signs and sizes within 25% of ``loading``, and ψ = 1. The factors of a group that bears on y
+    have random signs and sizes within 25% of ``loading``, and ψ = 1. The factors of a group that affects y
     have effects of equal size and random signs, whose squares sum to ``effect``².
     """
     rng = np.random.default_rng(random_state)
     p, members = n_groups * group_size, np.repeat(np.eye(n_groups), group_size, axis=0)
-    bearing, layers = np.zeros(0, int), []
+    informative, layers = np.zeros(0, int), []
     for layer in range(factors_per_group):
         sizes = loading * rng.uniform(0.75, 1.25, p) * rng.choice([-1, 1], p)
         theta, signs = np.zeros(n_groups), rng.choice([-1, 1], n_informative)
         if layer:
             sizes *= rng.random(p) < 0.7
         else:
-            bearing = rng.choice(n_groups, n_informative, replace=False)
-        theta[bearing] = signs * effect / factors_per_group**0.5
+            informative = rng.choice(n_groups, n_informative, replace=False)
+        theta[informative] = signs * effect / factors_per_group**0.5
         layers.append((members * sizes[:, None], theta))
     loadings, theta = map(np.hstack, zip(*layers, strict=True))
     return _simulate(rng, n_samples, loadings, np.ones(p), theta, np.zeros(p), sigma=noise)
 
 
-def _graded_loadings(
+def _ordered_loadings(
     rng: np.random.Generator, p: int, k: int
 ) -> tuple[Float[np.ndarray, "p k"], Float[np.ndarray, " p"]]:
     """B and ψ of the paper's equation (15), with the factors in falling order of strength."""
@@ -162,9 +162,10 @@ def _simulate(
     scores, residuals = rng.normal(size=(n, k)), rng.normal(size=(n, p))
     X = scores @ loadings.T + residuals * psi
     y = scores @ theta + residuals @ direct + sigma * rng.normal(size=n)
+    # Given x, y = xᵀγ + fᵀ(θ - Bᵀγ) + σ ε, and f is normal with precision I + Bᵀ diag(ψ)⁻² B.
     gamma = direct / psi
-    unexplained = theta - gamma @ loadings
+    net_theta = theta - gamma @ loadings
     weighted = loadings / psi[:, None] ** 2
-    solved = np.linalg.solve(np.eye(k) + loadings.T @ weighted, unexplained)
-    variance = float(sigma**2 + unexplained @ solved)
-    return RegressionSimulation(X, y, gamma + weighted @ solved, loadings, psi**2, variance, theta, direct)
+    solved = np.linalg.solve(np.eye(k) + loadings.T @ weighted, net_theta)
+    beta, variance = gamma + weighted @ solved, float(sigma**2 + net_theta @ solved)
+    return RegressionSimulation(X, y, beta, loadings, psi**2, variance, theta, direct)

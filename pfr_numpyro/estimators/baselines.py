@@ -41,7 +41,7 @@ def fit_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pi
 
         return Ridge(penalties[_best_on_path(X, y, splits, path)], solver="svd")
 
-    return _fit(X, np.asarray(y, float), groups, tune)
+    return _fit(X, y, groups, tune)
 
 
 def fit_pls(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
@@ -60,18 +60,12 @@ def fit_pls(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipe
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "y residual is constant")
-        return _fit(X, np.asarray(y, float), groups, tune)
+        return _fit(X, y, groups, tune)
 
 
 def fit_lasso(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
     """The lasso, with the penalty of least cross-validated squared error."""
-    return _fit(
-        X,
-        np.asarray(y, float),
-        groups,
-        lambda X, y, splits: LassoCV(cv=splits, max_iter=10_000),
-        rotate=False,
-    )
+    return _fit(X, y, groups, lambda X, y, splits: LassoCV(cv=splits, max_iter=10_000), rotate=False)
 
 
 def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
@@ -85,7 +79,7 @@ def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = No
         search = GridSearchCV(model, grid, cv=splits, scoring="neg_brier_score", refit=False)
         return model.set_params(**search.fit(X, y == y[0]).best_params_)
 
-    return _fit(X, np.asarray(y), groups, tune, stratify=True)
+    return _fit(X, y, groups, tune, stratify=True)
 
 
 def shuffled_folds(
@@ -101,7 +95,7 @@ def shuffled_folds(
 
 def _fit(
     X: ArrayLike,
-    y: Response,
+    y: ArrayLike,
     groups: ArrayLike | None,
     tune: Callable[[Predictors, Response, Splits], Any],
     *,
@@ -112,12 +106,12 @@ def _fit(
     rotation = [PCA(svd_solver="full")] if rotate else []
     steps = [SimpleImputer(keep_empty_features=True), StandardScaler(), *rotation]
     prepared = make_pipeline(*steps).fit_transform(X)
-    limits = [MAX_FOLDS, np.unique(y, return_counts=True)[1].min() if stratify else len(y)]
-    if groups is not None and len(np.unique(groups)) < 2:
-        groups = None
+    y = np.asarray(y, None if stratify else float)
+    folds = min(MAX_FOLDS, np.unique(y, return_counts=True)[1].min() if stratify else len(y))
     if groups is not None:
-        limits.append(len(np.unique(groups)))
-    model = tune(prepared, y, shuffled_folds(y, groups, max(2, int(min(limits))), stratify=stratify))
+        n_groups = len(np.unique(groups))
+        groups, folds = (groups, min(folds, n_groups)) if n_groups > 1 else (None, folds)
+    model = tune(prepared, y, shuffled_folds(y, groups, max(2, int(folds)), stratify=stratify))
     return make_pipeline(*steps, model.fit(prepared, y))
 
 

@@ -27,7 +27,7 @@ def find_columns(names: Iterable[Any], labels: pd.Index, noun: str) -> list[list
 
 
 def find_one_each(names: Iterable[Any], labels: pd.Index, noun: str) -> Int[np.ndarray, " m"]:
-    """As ``find_columns``, where a repeated label would leave the column in doubt."""
+    """As ``find_columns``, but a label that several columns share is refused."""
     found = find_columns(names, labels, noun)
     if repeated := [columns[0] for columns in found if len(columns) > 1]:
         raise ValueError(f"More than one column of X is labelled {name_some(labels[repeated].unique())}.")
@@ -44,11 +44,11 @@ def find_in_matrix(names: pd.Index, labels: pd.Index) -> Int[np.ndarray, " m"]:
         return find_one_each(names, labels, "variable")
     distinct = names.unique().tolist()
     as_labels = _labelled(distinct, labels)
-    doubtful = [name for name, columns in zip(distinct, as_labels, strict=True) if name % p not in columns]
-    if doubtful and all(as_labels):
+    ambiguous = [name for name, columns in zip(distinct, as_labels, strict=True) if name % p not in columns]
+    if ambiguous and all(as_labels):
         raise ValueError(
-            f"{doubtful[0]} is the label of one column and the position of another. Write labels as floats, "
-            f"as in {doubtful[0]}.0, or give positions to the entry_draws or regression_draws of posterior_."
+            f"{ambiguous[0]} is the label of one column and the position of another. Write labels as floats, "
+            f"as in {ambiguous[0]}.0, or give positions to the entry_draws or regression_draws of posterior_."
         )
     return names.to_numpy(int) % p
 

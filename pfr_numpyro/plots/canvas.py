@@ -16,11 +16,11 @@ MAIN, ACCENT, MUTED = "C0", "C3", "0.55"
 # Without these, matplotlib reads a label with two dollar signs as a formula.
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 LONGEST_LABEL = 28
-LETTERS_ACROSS = 50
+CHARACTERS_PER_AXIS = 50
 MOST_TICKS = 40
 MOST_NAMED_POINTS = 8
 # Larger collections are stored as pixels in a PDF or SVG file.
-MOST_VECTOR_MARKS = 2000
+MOST_VECTOR_POINTS = 2000
 WIDE, SQUARE = (8.0, 3.6), (5.2, 4.6)
 
 
@@ -50,7 +50,7 @@ def name_ticks(axis: Axis, labels: Iterable[Any], places: Any = None) -> None:
     """Put a label at each place. A row of labels that would not fit side by side is turned upright."""
     texts = [short(label) for label in labels]
     places = np.arange(len(texts)) if places is None else places
-    room = LETTERS_ACROSS * np.diff(places).min(initial=places[-1] + 1) / (places[-1] + 1)
+    room = CHARACTERS_PER_AXIS * np.diff(places).min(initial=places[-1] + 1) / (places[-1] + 1)
     crowded = axis is axis.axes.xaxis and max(map(len, texts)) > room
     style: dict[str, Any] = {"rotation": 90 * crowded, "fontsize": "x-small" if len(texts) > 20 else "small"}
     axis.set_ticks(places, texts, **style, **VERBATIM)
@@ -82,13 +82,13 @@ def name_points(
     ax.autoscale_view()
     candidates = candidates[: 10 * MOST_NAMED_POINTS]
     to_points = 72 / ax.figure.dpi
-    spots = ax.transData.transform(np.column_stack([x[candidates], y[candidates]])) * to_points
+    anchors = ax.transData.transform(np.column_stack([x[candidates], y[candidates]])) * to_points
     taken: list[tuple[float, float, float]] = []
-    for index, (across, height) in zip(candidates, spots, strict=True):
+    for index, (anchor, height) in zip(candidates, anchors, strict=True):
         text = short(labels[index])
         width = 5.0 * len(text) + 6
-        leftward = across + width > ax.bbox.x1 * to_points
-        middle = across + (-width if leftward else width) / 2
+        leftward = anchor + width > ax.bbox.x1 * to_points
+        middle = anchor + (-width if leftward else width) / 2
         if any(abs(middle - m) < (width + w) / 2 and abs(height - h) < 10 for m, w, h in taken):
             continue
         ax.annotate(
@@ -105,10 +105,10 @@ def name_points(
             break
 
 
-def marks(count: int) -> dict[str, Any]:
+def scatter_style(count: int) -> dict[str, Any]:
     """Settings for a scatter of ``count`` points, which get smaller as they get more."""
     return {
         "s": np.clip(4000 / max(count, 1), 4, 24),
         "linewidths": 0,
-        "rasterized": count > MOST_VECTOR_MARKS,
+        "rasterized": count > MOST_VECTOR_POINTS,
     }

@@ -52,7 +52,7 @@ def _draw(plot: Any, model: Fitted, features: Any, ax: Any) -> Figure:
             f"This plot needs at least {MIN_DRAWS} draws a chain, and the fit has {draws.shape[1]}."
         )
     if ax is None:
-        rows = -(-len(titles) // 2)
+        rows = (len(titles) + 1) // 2
         figure = plt.figure(figsize=(8, 0.4 + 2.1 * rows), layout="constrained")
         ax = [figure.add_subplot(rows, min(len(titles), 2), index + 1) for index in range(len(titles))]
     axes = np.ravel(np.array(ax, dtype=object))

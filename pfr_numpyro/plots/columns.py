@@ -15,40 +15,39 @@ from pfr_numpyro.plots.structure import Fitted
 GAP = 4
 
 
-class Columns(NamedTuple):
+class FeatureAxis(NamedTuple):
     """The modelled columns: covariates and constant columns are left out.
 
-    ``along`` names the measured axis, such as wavelength, that ``places`` lie on. It is None if the
-    columns are merely in a row.
+    ``x`` has their coordinates. For spectra, ``spectral_name`` says what those measure, such as wavelength.
     """
 
     positions: Int[np.ndarray, " p"]
     labels: pd.Index
-    places: Float[np.ndarray, " p"]
-    along: str | None
+    x: Float[np.ndarray, " p"]
+    spectral_name: str | None
 
     @property
     def few(self) -> bool:
         return len(self.positions) <= MOST_TICKS
 
     def curve(self, *series: Float[np.ndarray, " p"]) -> list[np.ndarray]:
-        """The places and each series in order along the axis, with NaN to break the line at each gap."""
-        order = np.argsort(self.places, kind="stable")
-        steps = np.diff(self.places[order])
+        """``x`` and each series in order along the axis, with NaN to break the line at each gap."""
+        order = np.argsort(self.x, kind="stable")
+        steps = np.diff(self.x[order])
         breaks = np.flatnonzero(steps > GAP * np.median(steps)) + 1 if len(steps) else order[:0]
-        return [np.insert(values[order], breaks, np.nan) for values in (self.places, *series)]
+        return [np.insert(values[order], breaks, np.nan) for values in (self.x, *series)]
 
     def label_axis(self, ax: Axes) -> None:
-        if self.along is not None:
-            ax.set_xlabel(self.along, **VERBATIM)
+        if self.spectral_name is not None:
+            ax.set_xlabel(self.spectral_name, **VERBATIM)
         elif self.few:
-            name_ticks(ax.xaxis, self.labels, self.places)
+            name_ticks(ax.xaxis, self.labels, self.x)
         else:
             ax.set_xlabel("column")
         ax.margins(x=0.03 if self.few else 0.01)
 
 
-def modelled_columns(model: Fitted, wavelengths: Any = None) -> Columns:
+def feature_axis(model: Fitted, wavelengths: Any = None) -> FeatureAxis:
     """Without ``wavelengths``, labels that are numbers in fairly even steps are taken for them."""
     modelled = model.posterior_.varies if isinstance(model, FactorCovariance) else model._design.is_predictor
     positions = np.flatnonzero(modelled)
@@ -56,16 +55,16 @@ def modelled_columns(model: Fitted, wavelengths: Any = None) -> Columns:
         raise ValueError("Every column is a covariate or constant, so there is none to plot.")
     labels = model._labels.to_flat_index()[positions]
     if wavelengths is not None:
-        places = np.asarray(wavelengths, float)
-        if places.shape != (model.n_features_in_,) or not np.isfinite(places[positions]).all():
+        x = np.asarray(wavelengths, float)
+        if x.shape != (model.n_features_in_,) or not np.isfinite(x[positions]).all():
             raise ValueError(
                 f"wavelengths must hold a number for each of the {model.n_features_in_} columns."
             )
-        return Columns(positions, labels, places[positions], _axis_name(wavelengths, "wavelength"))
-    places = pd.to_numeric(labels.astype(str), errors="coerce").to_numpy(float)
-    if len(places) > MOST_TICKS and _evenly_spaced(places) and not np.array_equal(places, positions):
-        return Columns(positions, labels, places, _axis_name(labels, "column"))
-    return Columns(positions, labels, positions.astype(float), None)
+        return FeatureAxis(positions, labels, x[positions], _axis_name(wavelengths, "wavelength"))
+    x = pd.to_numeric(labels.astype(str), errors="coerce").to_numpy(float)
+    if len(x) > MOST_TICKS and _evenly_spaced(x) and not np.array_equal(x, positions):
+        return FeatureAxis(positions, labels, x, _axis_name(labels, "column"))
+    return FeatureAxis(positions, labels, positions.astype(float), None)
 
 
 def _axis_name(values: Any, default: str) -> str:
@@ -73,9 +72,10 @@ def _axis_name(values: Any, default: str) -> str:
     return default if name is None else short(name)
 
 
-def _evenly_spaced(places: Float[np.ndarray, " p"]) -> bool:
+def _evenly_spaced(x: Float[np.ndarray, " p"]) -> bool:
     """True of a spectrum's axis, and false of numbers that merely identify columns."""
-    if not np.isfinite(places).all():
+    if not np.isfinite(x).all():
         return False
-    steps = np.diff(places) * np.sign(places[-1] - places[0])
+    steps = np.diff(x) * np.sign(x[-1] - x[0])
+    # Monotone, and most steps within about a factor of two of the one before.
     return bool((steps > 0).all() and np.mean(np.abs(np.diff(np.log(steps))) < 0.7) > 0.8)

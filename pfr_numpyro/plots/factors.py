@@ -1,5 +1,6 @@
 """The factors: their loadings, their number, and the variance and correlations that they explain."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from pfr_numpyro.core.alignment import simple_axes
 from pfr_numpyro.estimators.base import require_count
 from pfr_numpyro.plots import structure
-from pfr_numpyro.plots.canvas import (
-    MAIN,
-    MOST_TICKS,
-    MUTED,
-    WIDE,
-    add_legend,
-    canvas,
-    name_ticks,
-    percent,
-)
-from pfr_numpyro.plots.columns import modelled_columns
+from pfr_numpyro.plots.canvas import MAIN, MOST_TICKS, MUTED, WIDE, add_legend, canvas, name_ticks, percent
+from pfr_numpyro.plots.columns import feature_axis
 from pfr_numpyro.plots.structure import Fitted, require_fitted
 from pfr_numpyro.run.diagnostics import describe
 
 CURVES = 4
 LEAST_LOADING = 0.1
-MAX_COLUMNS = 300
+DEFAULT_COLUMNS = 300
 MOST_COLUMNS = 5000
 
 
@@ -37,7 +29,7 @@ def loadings(
     *,
     factors: Any = None,
     wavelengths: Any = None,
-    max_columns: int = MAX_COLUMNS,
+    max_columns: int = DEFAULT_COLUMNS,
     ax: Axes | None = None,
 ) -> Figure:
     """The aligned mean loadings, as each factor's correlation with each column.
@@ -46,10 +38,10 @@ def loadings(
     with the columns in order of their strongest factor, and at most ``max_columns`` of them.
     """
     require_fitted(model)
-    columns = modelled_columns(model, wavelengths)
-    chosen = structure.chosen_factors(model, factors, None if columns.along is None else CURVES)
+    columns = feature_axis(model, wavelengths)
+    chosen = structure.chosen_factors(model, factors, None if columns.spectral_name is None else CURVES)
     values, names = structure.factor_correlations(model)[chosen], model.get_feature_names_out()[chosen]
-    if columns.along is not None:
+    if columns.spectral_name is not None:
         figure, ax = canvas(ax, WIDE)
         ax.axhline(0, color=MUTED, linewidth=0.8)
         add_legend(ax, [ax.plot(*columns.curve(row), linewidth=1.2)[0] for row in values], names)
@@ -59,14 +51,14 @@ def loadings(
     shown, groups = _order_by_factor(values, max_columns)
     figure, ax = canvas(ax, WIDE)
     _heat_map(ax, values[:, shown], np.abs(values).max() or 1, "correlation with the factor", aspect="auto")
-    step = -(-2 * len(names) // MOST_TICKS)
+    step = math.ceil(2 * len(names) / MOST_TICKS)
     name_ticks(ax.yaxis, names[::step], np.arange(len(names))[::step])
-    name_ticks(ax.xaxis, *_landmarks(columns.labels[shown], groups))
-    ax.set_title(f"Loadings{_among(len(shown), values.shape[1])}")
+    name_ticks(ax.xaxis, *_ticks(columns.labels[shown], groups))
+    ax.set_title(f"Loadings{_subtitle(len(shown), values.shape[1])}")
     return figure
 
 
-def correlations(model: Fitted, *, max_columns: int = MAX_COLUMNS, ax: Axes | None = None) -> Figure:
+def correlations(model: Fitted, *, max_columns: int = DEFAULT_COLUMNS, ax: Axes | None = None) -> Figure:
     """The model's correlations between columns, in order of their strongest varimax factor.
 
     Beyond ``max_columns`` columns, each factor's strongest members stand for it.
@@ -80,8 +72,8 @@ def correlations(model: Fitted, *, max_columns: int = MAX_COLUMNS, ax: Axes | No
     # The diagonal would take the whole range of colours from weak correlations.
     _heat_map(ax, matrix, np.abs(np.triu(matrix, 1)).max() or 1, "correlation", aspect="equal")
     for axis in (ax.xaxis, ax.yaxis):
-        name_ticks(axis, *_landmarks(modelled_columns(model).labels[shown], groups))
-    ax.set_title(f"Correlations{_among(len(shown), values.shape[1])}")
+        name_ticks(axis, *_ticks(feature_axis(model).labels[shown], groups))
+    ax.set_title(f"Correlations{_subtitle(len(shown), values.shape[1])}")
     return figure
 
 
@@ -117,29 +109,29 @@ def _order_by_factor(
 ) -> tuple[Int[np.ndarray, " m"], Int[np.ndarray, " m"]]:
     """At most ``most`` columns, grouped by their strongest factor and falling within it, and those factors.
 
-    The factors take turns to pick their strongest member, so a small factor is not lost among large ones.
-    Columns that belong to no factor are picked last, and stand last.
+    Columns are chosen round-robin by factor, strongest first, so a small factor is not lost among large ones.
+    Columns that belong to no factor come last.
     """
     require_count("max_columns", most, 1)
     if min(most, values.shape[1]) > MOST_COLUMNS:
         raise ValueError(f"A heat map shows at most {MOST_COLUMNS} columns. Lower max_columns.")
     group = np.abs(values).argmax(axis=0)
-    own = values[group, np.arange(len(group))]
-    loose = np.abs(own) < LEAST_LOADING
-    group[loose] = len(values)
-    turn = pd.Series(-np.abs(own)).groupby(group).rank(method="first").to_numpy()
-    kept = np.lexsort([-np.abs(own), turn, loose])[:most]
-    kept = kept[np.lexsort([-own[kept], group[kept]])]
+    loading = values[group, np.arange(len(group))]
+    unassigned = np.abs(loading) < LEAST_LOADING
+    group[unassigned] = len(values)
+    rank_in_group = pd.Series(-np.abs(loading)).groupby(group).rank(method="first").to_numpy()
+    kept = np.lexsort([-np.abs(loading), rank_in_group, unassigned])[:most]
+    kept = kept[np.lexsort([-loading[kept], group[kept]])]
     return kept, group[kept]
 
 
-def _landmarks(labels: pd.Index, groups: Int[np.ndarray, " m"]) -> tuple[pd.Index, Int[np.ndarray, " _"]]:
-    """Labels and their places: all of a few columns, or the first of each group that is wide enough."""
+def _ticks(labels: pd.Index, groups: Int[np.ndarray, " m"]) -> tuple[pd.Index, Int[np.ndarray, " _"]]:
+    """Tick labels and positions: all of a few columns, or the first of each group that is wide enough."""
     places = np.arange(len(labels))
     if len(labels) > MOST_TICKS:
         _, starts, sizes = np.unique(groups, return_index=True, return_counts=True)
         places = starts[sizes >= len(labels) / MOST_TICKS] if sizes.max() >= len(labels) / 20 else starts
-        places = places[:: -(-len(places) // MOST_TICKS)]
+        places = places[:: math.ceil(len(places) / MOST_TICKS)]
     return labels[places], places
 
 
@@ -150,5 +142,5 @@ def _heat_map(
     ax.figure.colorbar(image, ax=ax, label=label, shrink=0.85)
 
 
-def _among(shown: int, total: int) -> str:
+def _subtitle(shown: int, total: int) -> str:
     return ", ordered by factor" if shown == total else f" of {shown:,} of the {total:,} columns, by factor"

@@ -1,4 +1,4 @@
-"""What a regression says of y: its coefficients, which of them are not zero, and its predictions."""
+"""A regression's coefficients, their inclusion probabilities, and its predictions."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ from pfr_numpyro.plots.canvas import (
     VERBATIM,
     WIDE,
     canvas,
-    marks,
     name_points,
     name_ticks,
     percent,
+    scatter_style,
     short,
 )
-from pfr_numpyro.plots.columns import Columns, modelled_columns
+from pfr_numpyro.plots.columns import FeatureAxis, feature_axis
 from pfr_numpyro.plots.rows import value_of_each_row
 from pfr_numpyro.plots.structure import require_fitted
 from pfr_numpyro.run.diagnostics import describe
@@ -51,22 +51,23 @@ def coefficients(
     can be compared. Red marks an interval that excludes zero.
     """
     require_fitted(model, regression=True)
-    columns = modelled_columns(model, wavelengths)
+    columns = feature_axis(model, wavelengths)
     scale = model.idata_["constant_data"]["scale"].data if standardized else 1
     statistics = describe(model.idata_["posterior"]["beta"].data, prob) * scale
     mean, _, lower, upper = statistics[:, columns.positions]
-    clear = (lower > 0) | (upper < 0)
+    excludes_zero = (lower > 0) | (upper < 0)
     figure, ax = canvas(ax, WIDE)
     ax.axhline(0, color=MUTED, linewidth=0.8)
     columns.label_axis(ax)
-    if columns.along is None:
-        _intervals(ax, columns.places, mean, lower, upper, clear)
+    if columns.spectral_name is None:
+        _intervals(ax, columns.x, mean, lower, upper, excludes_zero)
         _name_largest(ax, columns, mean, np.abs(mean), np.abs(mean) > np.abs(mean).max() / 10)
     else:
-        places, curve, low, high = columns.curve(mean, lower, upper)
-        ax.fill_between(places, low, high, color=MAIN, alpha=0.25, linewidth=0)
-        ax.plot(places, curve, color=MAIN, linewidth=1.2)
-        ax.scatter(columns.places[clear], mean[clear], color=ACCENT, zorder=3, **marks(2 * len(mean)))
+        x, curve, low, high = columns.curve(mean, lower, upper)
+        ax.fill_between(x, low, high, color=MAIN, alpha=0.25, linewidth=0)
+        ax.plot(x, curve, color=MAIN, linewidth=1.2)
+        style = scatter_style(2 * len(mean))
+        ax.scatter(columns.x[excludes_zero], mean[excludes_zero], color=ACCENT, zorder=3, **style)
     ax.set_ylabel("standardised coefficient" if standardized else "coefficient")
     ax.set_title(f"Coefficients, with {percent(prob)} intervals")
     return figure
@@ -82,13 +83,13 @@ def inclusion(
     require_fitted(model, regression=True)
     if not hasattr(model, "inclusion_probability_"):
         raise ValueError("Only a sparse fit has inclusion probabilities. Fit with sparse=True.")
-    columns = modelled_columns(model, wavelengths)
+    columns = feature_axis(model, wavelengths)
     name = "direct_inclusion_probability_" if direct else "inclusion_probability_"
     probability = getattr(model, name)[columns.positions]
     likely = probability > 0.5
     figure, ax = canvas(ax, WIDE)
     ax.axhline(0.5, color=MUTED, linewidth=0.8, linestyle="--")
-    _intervals(ax, columns.places, probability, np.zeros(len(likely)), probability, likely)
+    _intervals(ax, columns.x, probability, np.zeros(len(likely)), probability, likely)
     columns.label_axis(ax)
     ax.set(ylim=(-0.02, 1.08), ylabel="probability")
     _name_largest(ax, columns, probability, probability, probability > 0.25)
@@ -137,10 +138,10 @@ def _class_probabilities(
         raise ValueError(f"y holds {name_some(unseen.unique())}, which is not among the fitted classes.")
     probability = model.predict_proba(X)[known, 1]
     wrong = (probability > 0.5) != second
-    spread = (np.arange(len(second)) * GOLDEN_RATIO % 1 - 0.5) * 0.6
+    jitter = (np.arange(len(second)) * GOLDEN_RATIO % 1 - 0.5) * 0.6
     figure, ax = canvas(ax, SQUARE)
     ax.axhline(0.5, color=MUTED, linewidth=0.8, linestyle="--")
-    ax.scatter(second + spread, probability, c=np.where(wrong, ACCENT, MAIN), **marks(len(second)))
+    ax.scatter(second + jitter, probability, c=np.where(wrong, ACCENT, MAIN), **scatter_style(len(second)))
     name_ticks(ax.xaxis, model.classes_)
     ax.set(xlim=(-0.5, 1.5), ylim=(-0.03, 1.03), xlabel="observed class")
     ax.set_ylabel(f"probability of {short(model.classes_[1])}", **VERBATIM)
@@ -152,7 +153,7 @@ def _class_probabilities(
 def _intervals(ax: Axes, x: Values, point: Values, lower: Values, upper: Values, marked: Mask) -> None:
     """Points on vertical lines. The marked ones go on top, and stay visible among thousands of others."""
     for chosen, color, count in ((~marked, MAIN, len(x)), (marked, ACCENT, int(marked.sum()))):
-        style = marks(count)
+        style = scatter_style(count)
         # One broken line draws many times faster than a collection of segments.
         ends = np.column_stack([lower, upper, np.full(len(x), np.nan)])[chosen].ravel()
         ax.plot(
@@ -161,7 +162,7 @@ def _intervals(ax: Axes, x: Values, point: Values, lower: Values, upper: Values,
         ax.scatter(x[chosen], point[chosen], color=color, zorder=2, **style)
 
 
-def _name_largest(ax: Axes, columns: Columns, height: Values, size: Values, worthy: Mask) -> None:
+def _name_largest(ax: Axes, columns: FeatureAxis, height: Values, size: Values, eligible: Mask) -> None:
     if not columns.few:
         order = np.argsort(-size, kind="stable")
-        name_points(ax, columns.places, height, columns.labels, order[worthy[order]])
+        name_points(ax, columns.x, height, columns.labels, order[eligible[order]])

@@ -1,4 +1,4 @@
-"""Rows as the factor model sees them: their scores, and their distances."""
+"""The rows' factor scores, and their outlier distances."""
 
 from typing import Any
 
@@ -16,9 +16,9 @@ from pfr_numpyro.plots.canvas import (
     VERBATIM,
     add_legend,
     canvas,
-    marks,
     name_points,
     percent,
+    scatter_style,
     short,
 )
 from pfr_numpyro.plots.structure import Fitted, chosen_factors, mean_factor_model, require_fitted
@@ -42,29 +42,29 @@ def scores(
         raise ValueError(f"factors must name one or two factors, not {len(chosen)}.")
     values = np.asarray(model.transform(X))[:, chosen]
     x, y = values.T if len(chosen) == 2 else (np.arange(len(values)), values[:, 0])
-    key = None if color is None else value_of_each_row(color, X, "color")
-    shaded = key is not None and (
-        key.dtype.kind == "f" or (key.dtype.kind in "iu" and key.nunique() > MOST_GROUPS)
+    colors = None if color is None else value_of_each_row(color, X, "color")
+    continuous = colors is not None and (
+        colors.dtype.kind == "f" or (colors.dtype.kind in "iu" and colors.nunique() > MOST_GROUPS)
     )
-    if key is not None and not shaded and key.nunique(dropna=False) > MOST_GROUPS:
+    if colors is not None and not continuous and colors.nunique(dropna=False) > MOST_GROUPS:
         raise ValueError(f"color must hold numbers, or at most {MOST_GROUPS} different labels.")
 
     figure, ax = canvas(ax, SQUARE)
-    style = marks(len(x))
-    if key is None:
+    style = scatter_style(len(x))
+    if colors is None:
         ax.scatter(x, y, color=MAIN, **style)
-    elif shaded:
-        shades = key.to_numpy(float, na_value=np.nan)
+    elif continuous:
+        shades = colors.to_numpy(float, na_value=np.nan)
         ax.scatter(x[np.isnan(shades)], y[np.isnan(shades)], color=MUTED, **style)
         bar = ax.figure.colorbar(ax.scatter(x, y, c=shades, **style), ax=ax)
-        bar.set_label("" if key.name is None else short(key.name), **VERBATIM)
+        bar.set_label("" if colors.name is None else short(colors.name), **VERBATIM)
     else:
-        codes, groups = pd.factorize(key, sort=key.dtype != object, use_na_sentinel=False)
+        codes, groups = pd.factorize(colors, sort=colors.dtype != object, use_na_sentinel=False)
         handles = [
             ax.scatter(x[codes == code], y[codes == code], color=f"C{code}", **style)
             for code in range(len(groups))
         ]
-        add_legend(ax, handles, groups, key.name)
+        add_legend(ax, handles, groups, colors.name)
     names = ["row", *model.get_feature_names_out()[chosen]]
     ax.set(xlabel=names[-2], ylabel=names[-1], title="Factor scores")
     return figure
@@ -97,7 +97,7 @@ def outliers(model: Fitted, X: Any, *, prob: float = 0.99, ax: Axes | None = Non
     beyond, (x, y) = excess > 1, distances.T
 
     figure, ax = canvas(ax, SQUARE)
-    ax.scatter(x, y, c=np.where(beyond, ACCENT, MAIN), **marks(len(x)))
+    ax.scatter(x, y, c=np.where(beyond, ACCENT, MAIN), **scatter_style(len(x)))
     ax.axvline(limits[0], color=MUTED, linewidth=0.8, linestyle="--")
     ax.axhline(limits[1], color=MUTED, linewidth=0.8, linestyle="--")
     right, top = 1.1 * np.maximum(distances.max(axis=0), limits)
