@@ -38,7 +38,7 @@ FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
-    """Work in a folder with a table and a short run's config, and leave the process's JAX settings alone."""
+    """Work in a folder with a table and a short run's config, and keep the suite's compilation cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(compute, "_use_cache", lambda cache: None)
     TABLE.to_csv("data.csv")
@@ -200,6 +200,7 @@ def test_a_run_that_sampled_nothing_does_not_block_a_corrected_one(monkeypatch):
     pfr("run config.toml --seed 2")
 
 
+@pytest.mark.slow
 def test_a_failure_at_any_renaming_or_removal_loses_nothing(monkeypatch):
     configure(compute={})
     pfr("run config.toml -o earlier --seed 2")
@@ -208,6 +209,7 @@ def test_a_failure_at_any_renaming_or_removal_loses_nothing(monkeypatch):
         shutil.copytree("earlier", "unbroken")
         pfr("run config.toml -o unbroken --overwrite")
     for name, calls in steps.items():
+        assert calls
         for count in range(len(calls)):
             folder = shutil.copytree("earlier", f"{name}-{count}")
             with monkeypatch.context() as patch:
@@ -350,5 +352,5 @@ def test_a_sparse_fit_writes_its_selection_and_a_later_dense_one_removes_it():
     assert [*table("out/factors.csv")["members"].map(json.loads)] == [*fitted.factor_summary()["members"]]
     config = load_config(Path("config.toml"), {})
     assert set(record()["files"]) <= set(make_plan(config, read_samples(config)).result_names())
-    pfr("run config.toml --overwrite --set estimator.sparse=false")
+    pfr("run config.toml --overwrite --set estimator.sparse=false --set estimator.n_factors=3")
     assert not Path("out/selection.csv").exists()

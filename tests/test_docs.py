@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -15,9 +16,10 @@ BLOCKS = {name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for name
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if BLOCKS[name]])
-def test_examples_run(name, tmp_path, monkeypatch):
+def test_examples_run(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
+    plt.switch_backend("agg")
+    request.addfinalizer(lambda: plt.close("all"))
     namespace = {}
     for number, block in enumerate(BLOCKS[name], 1):
         exec(compile(block, f"{name}, block {number}", "exec"), namespace)

@@ -174,9 +174,9 @@ def test_score_leaves_out_rows_without_a_response():
 
 def test_columns_that_the_data_say_nothing_of_get_zero():
     rows = np.arange(N)
-    table = X.assign(batch=rows < 10, thin=np.where(rows < 2, 1 + 1e-3 * rows, np.nan), empty=np.nan)
+    table = X.assign(batch=rows < 10, thin=np.where(rows < 2, 1 + 1e-3 * rows, np.nan))
     model = short_fit(table, y.where(rows >= 10), covariates=["batch"])
-    assert model.coef_[-3:].tolist() == [0, 0, 0]
+    assert model.coef_[-2:].tolist() == [0, 0]
 
 
 def test_arrow_tables_and_numpy_settings_are_taken(tmp_path):

@@ -47,7 +47,8 @@ def make_dense_covariance(
     """Standard normal loadings. ``noise_variance`` is one number, or the bounds of uniform ones."""
     rng = np.random.default_rng(random_state)
     loadings = rng.standard_normal((n_features, n_factors))
-    return _simulate(rng, n_samples, loadings, rng.uniform(*np.broadcast_to(noise_variance, 2), n_features))
+    low, high = np.broadcast_to(noise_variance, 2)
+    return _simulate(rng, n_samples, loadings, rng.uniform(low, high, n_features))
 
 
 def make_grouped_covariance(
@@ -66,7 +67,8 @@ def make_grouped_covariance(
     loadings = np.zeros((n_features, n_factors))
     for factor in range(n_factors):
         loadings[rng.choice(n_features, size, replace=False), factor] = rng.uniform(0.1, 3, size)
-    return _simulate(rng, n_samples, loadings, rng.uniform(*np.broadcast_to(noise_variance, 2), n_features))
+    low, high = np.broadcast_to(noise_variance, 2)
+    return _simulate(rng, n_samples, loadings, rng.uniform(low, high, n_features))
 
 
 def make_returns(
