@@ -130,8 +130,8 @@ class Specification:
         return sites
 
     def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
-        """The loadings and their prior's parameters, from the sites."""
-        return factors._replace(loadings=sites["loadings"].T, loading_scale=sites["loading_scale"])
+        """The scores, the loadings and their prior's parameters, from the sites."""
+        return factors._replace(scores=sites["scores"].T, loadings=sites["loadings"].T, loading_scale=sites["loading_scale"])
 
     def from_sites(
         self, stream: Stream, sites: Mapping[str, Array], data: RegressionData, mean: Array
@@ -143,7 +143,7 @@ class Specification:
             jnp.zeros((0, n)), jnp.zeros((0, p)), jnp.ones(0), sites["x_mean"], sites["psi"], filled
         )
         if self.n_factors:
-            factors = self.read_factors(sites, factors._replace(scores=sites["scores"].T))
+            factors = self.read_factors(sites, factors)
 
         terms = tuple(term.from_sites(sites) for term in self.terms)
         response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
