@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from pfr_numpyro.covariance.checks import count_factors, independence_p_value
+from pfr_numpyro.covariance.checks import independence_p_value
 from pfr_numpyro.covariance.prior import CovariancePrior, random_shards
 from pfr_numpyro.covariance.shards import SHARED, SPLIT, Partition
 from pfr_numpyro.covariance.start import (
@@ -31,7 +31,7 @@ from pfr_numpyro.run.mesh import Layout, from_first_process, require_same_input,
 from pfr_numpyro.run.runner import Run, make_job, run_chains
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
-from pfr_numpyro.spectral.rank import SPARE_FACTORS
+from pfr_numpyro.spectral.rank import SPARE_FACTORS, count_factors
 
 BUFFER_GROWTH = 1.6
 ADAPTATION_PHASE = 50

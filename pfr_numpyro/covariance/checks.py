@@ -22,18 +22,3 @@ def independence_p_value(scores: Float[np.ndarray, "k n"]) -> float:
         special.chdtrc(len(squares), squares.sum()),
     )
     return float(min(2 * largest, 2 * total, 1))
-
-
-def count_factors(whitened: Float[np.ndarray, "k width"], n: int, p: int, wildest_row: float = 1.0) -> int:
-    """How many factors stand above the noise, from loadings in units of each variable's noise.
-
-    With n rows of p variables, a direction whose squared loadings sum to less than √(p/n) cannot be told
-    from noise (Baik, Ben Arous and Péché 2005). Its largest loading is left out of the sum, since a factor
-    on one variable is only that variable's noise. A row with ``wildest_row`` times the usual noise variance
-    can pass for a factor too, which raises the bar.
-    """
-    _, directions = np.linalg.eigh(whitened @ whitened.T)
-    squares = (directions.T @ whitened) ** 2
-    strength = squares.sum(axis=-1) - squares.max(axis=-1)
-    margin = 1 + 4 * max(min(n, p), 20) ** (-1 / 3)
-    return int((strength > margin * np.sqrt(p / n) + (wildest_row - 1) * p / n).sum())

@@ -9,7 +9,8 @@ import xarray as xr
 from jaxtyping import Bool, Float, Int
 from scipy.linalg import blas, cholesky, inv
 
-from pfr_numpyro.core.factored import FactoredCovariance, expand_shards
+from pfr_numpyro.core.factor_model import FactorModel
+from pfr_numpyro.covariance.shards import expand_shards
 from pfr_numpyro.run.diagnostics import interval_tails
 from pfr_numpyro.run.memory import require_memory
 
@@ -43,8 +44,8 @@ class CovariancePosterior:
 
     def __init__(self, tree: xr.DataTree) -> None:
         self.tree = tree
-        draws, facts = tree["posterior"].dataset, tree["constant_data"].dataset
-        self.center, self.scale, self.shard = (facts[name].values for name in ("center", "scale", "shard"))
+        draws, columns = tree["posterior"].dataset, tree["constant_data"].dataset
+        self.center, self.scale, self.shard = (columns[name].values for name in ("center", "scale", "shard"))
         self.draw_shape, self.n_features = draws["rho"].shape, len(self.scale)
         self.rho, self.scaled_loadings, self.scaled_mean, self.scaled_noise_variance = (
             draws[name].values.reshape(draws["rho"].size, *draws[name].shape[2:])
@@ -76,9 +77,8 @@ class CovariancePosterior:
         """As ``entries``, for every row with every column."""
         rows, cols = self._positions(rows), self._positions(cols)
         require_memory(56 * len(rows) * len(cols), "This block", "Ask for a smaller one.")
-        flat = self.entries(
-            np.repeat(rows, len(cols)), np.tile(cols, len(rows)), prob, correlation=correlation
-        )
+        pairs = np.repeat(rows, len(cols)), np.tile(cols, len(rows))
+        flat = self.entries(*pairs, prob, correlation=correlation)
         return Interval(*(values.reshape(len(rows), len(cols)) for values in flat))
 
     def variances(self) -> Float[np.ndarray, " p"]:
@@ -88,7 +88,7 @@ class CovariancePosterior:
     def multiply(self, vectors: Any) -> Float[np.ndarray, "*m p"]:
         """Σ v."""
         scaled = self._vectors(vectors) * self.scale
-        total = sum((draw.multiply(scaled) for draw in self._draws()), np.zeros(scaled.shape))
+        total = sum(self._draw(index).multiply(scaled) for index in range(len(self.rho)))
         return total * self.scale / len(self.rho)
 
     def multiply_draws(self, vectors: Any) -> Float[np.ndarray, "chain draw *m p"]:
@@ -97,7 +97,7 @@ class CovariancePosterior:
 
     def solve(self, vectors: Any) -> Float[np.ndarray, "*m p"]:
         """Σ⁻¹ v, with zero for constant variables."""
-        return self._point.solve(self._vectors(vectors) / self.scale) / self.scale
+        return self._mean_model.solve(self._vectors(vectors) / self.scale) / self.scale
 
     def solve_draws(self, vectors: Any) -> Float[np.ndarray, "chain draw *m p"]:
         scaled = self._vectors(vectors) / self.scale
@@ -110,13 +110,13 @@ class CovariancePosterior:
 
     def mahalanobis(self, X: Any) -> Float[np.ndarray, " m"]:
         """The squared distance of each row's observed entries from the location."""
-        return self._point.distances(self.deviations(X))[0]
+        return self._mean_model.mahalanobis(self.deviations(X))[0]
 
     def log_density(self, X: Any) -> Float[np.ndarray, " m"]:
         """The normal log density of each row's observed entries, leaving out constant variables."""
         rows = self.deviations(X)
-        squares, log_sizes = self._point.distances(rows)
-        return -(squares + log_sizes) / 2 - ~np.isnan(rows) @ (self.varies * np.log(self.scale))
+        squares, log_determinants = self._mean_model.mahalanobis(rows)
+        return -(squares + log_determinants) / 2 - ~np.isnan(rows) @ (self.varies * np.log(self.scale))
 
     def deviations(self, X: Any) -> Float[np.ndarray, "m p"]:
         """Rows less the location, on the model's scale."""
@@ -127,8 +127,8 @@ class CovariancePosterior:
         response = self._positions(response).item()
         others = np.arange(self.n_features) != response
 
-        def regress(draw: FactoredCovariance) -> Float[np.ndarray, " p"]:
-            coef, unexplained = draw.marginal(others).regress_on_scores(draw.loadings[:, response])
+        def regress(draw: FactorModel) -> Float[np.ndarray, " p"]:
+            coef, unexplained = draw.centered_marginal(others).regress_on_scores(draw.loadings[:, response])
             return np.append(coef, unexplained + draw.noise_variance[response])
 
         found, y_scale = self._each_draw(regress, (self.n_features,)), self.scale[response]
@@ -180,9 +180,7 @@ class CovariancePosterior:
     def _scaled_dense(self) -> Float[np.ndarray, "p p"]:
         """The upper triangle of the mean, on the model's scale."""
         p = self.n_features
-        remedy = (
-            "Use covariance_draws, or the entries, products and solves of posterior_, which never form it."
-        )
+        remedy = "Use covariance_draws, or posterior_'s entries, products and solves, which never form it."
         require_memory(8 * p * p * 1.25, f"A dense {p} x {p} matrix", remedy)
         matrix = np.zeros((p, p), order="F")
         for stack in self._stacked_loadings():
@@ -191,7 +189,7 @@ class CovariancePosterior:
         return matrix
 
     @cached_property
-    def _point(self) -> FactoredCovariance:
+    def _mean_model(self) -> FactorModel:
         """The posterior mean in factored form.
 
         Beyond ``EXACT_MEAN_LIMIT`` variables it keeps the exact diagonal, and a Nyström approximation of
@@ -199,27 +197,23 @@ class CovariancePosterior:
         """
         noise, varies = self.scaled_mean_noise, self.varies
         if self.n_features <= EXACT_MEAN_LIMIT:
+            # Half of the noise goes into the loadings, so that their Cholesky factorisation exists.
             shared = self._scaled_dense()
             np.fill_diagonal(shared, np.where(varies, self.scaled_variances - noise / 2, 1))
-            return FactoredCovariance(cholesky(shared, overwrite_a=True) * varies, noise / 2)
+            return FactorModel(cholesky(shared, overwrite_a=True) * varies, noise / 2)
         loadings = np.vstack([self._draw(0).loadings, self._draw(-1).loadings])
         weight = varies / np.sqrt(np.where(varies, noise, 1))
         for _ in range(2 if len(loadings) else 0):
             probes = np.linalg.qr((loadings * weight).T)[0].T * weight
             image = sum(probes @ stack.T @ stack for stack in self._stacked_loadings()) / len(self.rho)
             values, vectors = np.linalg.eigh(image @ probes.T)
-            solid = values > 1e-12 * values[-1]
-            loadings = (vectors[:, solid] / np.sqrt(values[solid])).T @ image
-        return FactoredCovariance(loadings, self.scaled_variances - (loadings**2).sum(axis=0))
+            nonzero = values > 1e-12 * values[-1]
+            loadings = (vectors[:, nonzero] / np.sqrt(values[nonzero])).T @ image
+        return FactorModel(loadings, self.scaled_variances - (loadings**2).sum(axis=0))
 
-    def _draw(self, index: int) -> FactoredCovariance:
-        loadings = expand_shards(
-            self.scaled_loadings[index].astype(float), self.shard, float(self.rho[index])
-        )
-        return FactoredCovariance(loadings, self.scaled_noise_variance[index].astype(float))
-
-    def _draws(self) -> Iterator[FactoredCovariance]:
-        return map(self._draw, range(len(self.rho)))
+    def _draw(self, index: int) -> FactorModel:
+        loadings, noise = self.scaled_loadings[index].astype(float), self.scaled_noise_variance[index]
+        return FactorModel(expand_shards(loadings, self.shard, float(self.rho[index])), noise.astype(float))
 
     def _stacked_loadings(self) -> Iterator[Float[np.ndarray, "rows p"]]:
         """All draws' loadings, in stacks large enough for fast products."""
@@ -227,12 +221,11 @@ class CovariancePosterior:
         for part in _blocks(len(self.rho) if size else 0, size):
             yield np.vstack([self._draw(index).loadings for index in range(part.start, part.stop)])
 
-    def _each_draw(
-        self, function: Callable[[FactoredCovariance], Any], shape: tuple[int, ...]
-    ) -> Float[np.ndarray, "chain draw *shape"]:
+    def _each_draw(self, function: Callable[[FactorModel], Any], shape: tuple[int, ...]) -> np.ndarray:
+        """Results of this ``shape``, as (chain, draw, ...)."""
         result = self._allocate(shape)
-        for index, draw in enumerate(self._draws()):
-            result[index] = function(draw)
+        for index in range(len(result)):
+            result[index] = function(self._draw(index))
         return result.reshape(*self.draw_shape, *shape)
 
     def _allocate(self, shape: tuple[int, ...]) -> Float[np.ndarray, "draw *shape"]:
@@ -274,11 +267,9 @@ class CovariancePosterior:
                 vectors = np.asarray(vectors)[..., given.get_indexer(fitted)]
             elif not (given.equals(fitted) or _unlabelled(given) or _unlabelled(fitted)):
                 raise ValueError("These labels differ from the columns seen in fit.")
-        vectors = np.ma.filled(np.ma.asarray(vectors, dtype=float), np.nan)
-        if vectors.ndim not in (1, 2) or vectors.shape[-1] != self.n_features:
-            raise ValueError(
-                f"Expected shape ({self.n_features},) or (m, {self.n_features}), not {vectors.shape}."
-            )
+        vectors, p = np.ma.filled(np.ma.asarray(vectors, dtype=float), np.nan), self.n_features
+        if vectors.ndim not in (1, 2) or vectors.shape[-1] != p:
+            raise ValueError(f"Expected shape ({p},) or (m, {p}), not {vectors.shape}.")
         if np.isinf(vectors).any() or (not gaps and np.isnan(vectors).any()):
             raise ValueError("These vectors must be finite.")
         return vectors

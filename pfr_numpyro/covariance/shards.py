@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 DEVICE_AXIS = "device"
 SHARD_AXIS = "shard"
@@ -44,6 +44,15 @@ class Partition(NamedTuple):
         xp = array.__array_namespace__()
         flat = xp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], self.columns.size)
         return xp.take(flat, np.argsort(self.columns, axis=None)[(~self.real).sum() :], axis=-1)
+
+
+def expand_shards(loadings: Float[np.ndarray, "k p"], shard: Int[np.ndarray, " p"], rho: float) -> np.ndarray:
+    """Rows of loadings on the shared scores and then on each shard's own, all of them independent."""
+    if rho == 1:
+        return loadings
+    members = shard == np.arange(shard.max() + 1)[:, None]
+    weights = np.vstack([np.full(len(shard), np.sqrt(rho)), np.sqrt(1 - rho) * members])
+    return (weights[:, None] * loadings).reshape(-1, len(shard))
 
 
 @dataclass(frozen=True)

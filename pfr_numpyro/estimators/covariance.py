@@ -239,7 +239,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def loadings_(self) -> pd.DataFrame:
         """Mean loadings in the data's units, aligned across draws and chains, and rotated by varimax."""
         names = self.get_feature_names_out()
-        return pd.DataFrame((self._factors.loadings * self.posterior_.scale).T, self._labels, names)
+        return pd.DataFrame((self._factors.mean_model.loadings * self.posterior_.scale).T, self._labels, names)
 
     def loading_draws(self) -> Float[np.ndarray, "chain draw p k"]:
         """The aligned draws, whose mean is ``loadings_``."""

@@ -19,7 +19,7 @@ from pfr_numpyro.estimators.regression_sampling import affordable_thinning, samp
 from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
-from pfr_numpyro.regression.factor_model import FactorModel, distance_limits
+from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_stored
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.sparse.prior import SparsePrior
 from pfr_numpyro.regression.start import prepare_data
@@ -137,10 +137,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self._design = Design(*(idata["constant_data"].dataset[name].values for name in Design._fields))
-        self._factor_model = FactorModel(
-            *(idata["factor_model"].dataset[name].values for name in FactorModel._fields)
-        )
-        self.n_factors_ = self._factor_model.loadings.shape[1]
+        self._factor_model = from_stored(*(idata["factor_model"].dataset[name].values for name in STORED))
+        self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
         super()._adopt(idata, columns)._adopt_selection()
@@ -170,7 +168,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
         check_is_fitted(self)
         design, loadings = self._design, np.zeros((self.n_features_in_, self.n_factors_))
-        loadings[design.is_predictor] = self._factor_model.loadings * design.scale[design.is_predictor, None]
+        loadings[design.is_predictor] = (self._factor_model.loadings * design.scale[design.is_predictor]).T
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
 
     def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:

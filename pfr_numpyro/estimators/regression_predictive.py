@@ -6,8 +6,9 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 
+from pfr_numpyro.core.factor_model import FactorModel, MaskedRows
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.regression.factor_model import FactorModel, SplitRows
+from pfr_numpyro.regression.factor_model import STORED, from_stored
 from pfr_numpyro.regression.mixture import NormalMixture
 
 CELLS_AT_ONCE = 2**21
@@ -21,7 +22,7 @@ class Predictive:
         values: Float[np.ndarray, "n feature"],
         idata: xr.DataTree,
         design: Design,
-        typical_model: FactorModel,
+        mean_model: FactorModel,
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
@@ -29,7 +30,7 @@ class Predictive:
         self.gapped = np.isnan(self.values).any(axis=1)
         self.design, self.coef, self.intercept = design, coef, intercept
         self.factor_draws = idata["factor_draws"]
-        self.typical_model = typical_model
+        self.mean_model = mean_model
         posterior = idata["posterior"]
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
@@ -63,22 +64,22 @@ class Predictive:
     def _incomplete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
         """The distribution given the observed entries, at the draws that kept their factor model."""
         design, kept = self.design, self.factor_draws
-        role, predictors = design.is_predictor, design.predictors(rows)
+        is_predictor, predictors = design.is_predictor, design.predictors(rows)
         by_chain = np.arange(len(self.betas)).reshape(kept.sizes["chain"], -1)
         draws = by_chain[:, kept["snapshot"].data].ravel()
-        slopes = self.betas[draws][:, role] * design.scale[role]
-        arrays = [kept[name].data for name in FactorModel._fields]
-        split, moments = SplitRows.of(predictors), np.empty((2, len(rows), len(draws)))
+        slopes = self.betas[draws][:, is_predictor] * design.scale[is_predictor]
+        arrays = [kept[name].data for name in STORED]
+        masked, moments = MaskedRows.of(predictors), np.empty((2, len(rows), len(draws)))
         for index, place in enumerate(np.ndindex(arrays[0].shape[:2])):
-            model = FactorModel(*(array[place].astype(float) for array in arrays))
-            moments[..., index] = model.project(split, slopes[index])
+            model = from_stored(*(array[place] for array in arrays))
+            moments[..., index] = model.project(masked, slopes[index])
         effects, variances = moments
 
         # These few draws supply only the spread and the gaps' effect. The level comes from all draws, so
         # that a gap in an unimportant column leaves the prediction where it was.
-        typical, rows = self.typical_model.fill(predictors), rows.copy()
-        rows[:, role] = design.center[role] + typical * design.scale[role]
-        at_typical = self.intercepts[draws] + rows @ self.betas[draws].T
-        level = self.intercept + rows @ self.coef - at_typical.mean(axis=1)
-        means = level[:, None] + at_typical + effects - typical @ slopes.T
+        filled, rows = self.mean_model.fill(predictors), rows.copy()
+        rows[:, is_predictor] = design.center[is_predictor] + filled * design.scale[is_predictor]
+        at_filled = self.intercepts[draws] + rows @ self.betas[draws].T
+        level = self.intercept + rows @ self.coef - at_filled.mean(axis=1)
+        means = level[:, None] + at_filled + effects - filled @ slopes.T
         return NormalMixture(means, np.sqrt(variances + self.sds[draws] ** 2))

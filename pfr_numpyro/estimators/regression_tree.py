@@ -5,13 +5,13 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 
-from pfr_numpyro.core.alignment import match_loadings
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.regression_design import Design
-from pfr_numpyro.regression.factor_model import FactorModel, held_out_distances, typical_factor_model
+from pfr_numpyro.regression.factor_model import STORED, from_stored, held_out_distances, mean_loadings
 from pfr_numpyro.run.runner import Run
 from pfr_numpyro.run.schedule import Schedule
+from pfr_numpyro.spectral.alignment import match_loadings
 
 DRAW = ("chain", "draw")
 SNAPSHOT = ("chain", "snapshot")
@@ -69,18 +69,19 @@ def factor_groups(
     snapshots = {**run.snapshots, "loadings": run.snapshots["loadings"][..., :n_factors]}
     dims = {"loadings": ("predictor", "factor"), "psi": ("predictor",), "x_mean": ("predictor",)}
     coords = {"predictor": coordinate(labels), "factor": np.arange(n_factors)}
-    typical = typical_factor_model(*(np.concatenate(snapshots[name]) for name in FactorModel._fields))
+    loadings, psi, x_mean = (np.concatenate(snapshots[name]) for name in STORED)
+    loadings = mean_loadings(loadings.mT)
     if axes is not None and axes.size:
-        typical = typical._replace(loadings=match_loadings(typical.loadings.T[None], axes).mean.T)
-    distances = (("row", "distance"), held_out_distances(X, typical, floor))
+        loadings = match_loadings(loadings[None], axes).mean
+    means = (loadings.T, psi.mean(axis=0, dtype=float), x_mean.mean(axis=0, dtype=float))
+    distances = (("row", "distance"), held_out_distances(X, from_stored(*means), floor))
     return {
         "factor_draws": xr.Dataset(
             {name: ((*SNAPSHOT, *dims[name]), snapshots[name]) for name in dims},
             coords | {"snapshot": np.array(schedule.snapshot_draws)},
         ),
         "factor_model": xr.Dataset(
-            {name: (dims[name], value) for name, value in typical._asdict().items()}
-            | {"held_out": distances},
-            coords | {"factor": np.arange(typical.loadings.shape[1]), "distance": ["score", "residual"]},
+            {name: (dims[name], value) for name, value in zip(STORED, means, strict=True)} | {"held_out": distances},
+            coords | {"factor": np.arange(len(loadings)), "distance": ["score", "residual"]},
         ),
     }

@@ -82,13 +82,14 @@ def read_noise_floor(block: Block, given: Any, X: Any, n_factors: int, prior: Re
         return given
     if not prior.noise_floor:
         return prior.min_noise
+    bounds = prior.noise_floor, prior.min_noise
 
     def on_host(values: np.ndarray) -> np.float32:
-        return np.float32(spectrum.noise_floor(np.asarray(values, float), n_factors, prior))
+        return np.float32(spectrum.noise_floor(np.asarray(values, float), n_factors, *bounds))
 
     def read() -> Any:
         if not is_traced(X):
-            return spectrum.noise_floor(X, n_factors, prior)
+            return spectrum.noise_floor(X, n_factors, *bounds)
         # Callbacks run outside any jax.enable_x64 block, so only single precision can cross.
         values, like = jax.lax.stop_gradient(X).astype(jnp.float32), jax.ShapeDtypeStruct((), jnp.float32)
         return jax.pure_callback(on_host, like, values, vmap_method="sequential").astype(float)

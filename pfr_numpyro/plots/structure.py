@@ -7,13 +7,13 @@ import pandas as pd
 from jaxtyping import Float, Int
 from sklearn.utils.validation import check_is_fitted
 
-from pfr_numpyro.core.alignment import match_loadings
+from pfr_numpyro.core.factor_model import FactorModel
 from pfr_numpyro.covariance.posterior import CovariancePosterior
 from pfr_numpyro.estimators.base import BayesianEstimator
 from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
-from pfr_numpyro.regression.factor_model import FactorModel
 from pfr_numpyro.regression.sparse.selection import factors_in_use
+from pfr_numpyro.spectral.alignment import match_loadings
 
 type Fitted = FactorCovariance | PartialFactorEstimator
 
@@ -35,12 +35,8 @@ def chosen_factors(model: Fitted, factors: Any = None, default: int | None = Non
     if factors is None:
         return every[:default]
     chosen = np.atleast_1d(factors)
-    if (
-        chosen.ndim > 1
-        or chosen.dtype.kind not in "iu"
-        or not chosen.size
-        or not np.isin(chosen, every).all()
-    ):
+    is_list = chosen.ndim == 1 and chosen.size and chosen.dtype.kind in "iu"
+    if not (is_list and np.isin(chosen, every).all()):
         raise ValueError(f"factors must be numbers from 0 to {every[-1]}, not {factors!r}.")
     return chosen
 
@@ -49,16 +45,13 @@ def mean_factor_model(model: Fitted) -> FactorModel:
     """The aligned mean loadings, and the noise that they leave, on the model's scale."""
     if not isinstance(model, FactorCovariance):
         return model._factor_model
-    posterior, varies = model.posterior_, model.posterior_.varies
-    loadings = (model.loadings_.to_numpy() / posterior.scale[:, None])[varies]
-    psi = np.sqrt(posterior.scaled_variances[varies] - (loadings**2).sum(axis=1))
-    return FactorModel(loadings, psi, np.zeros(len(psi)))
+    return model._factors.mean_model.centered_marginal(model.posterior_.varies)
 
 
 def factor_correlations(model: Fitted) -> Float[np.ndarray, "k p"]:
     """The correlation of each factor with each column: its loading, in the column's standard deviations."""
-    loadings, psi, _ = mean_factor_model(model)
-    return loadings.T / np.sqrt((loadings**2).sum(axis=1) + psi**2)
+    mean = mean_factor_model(model)
+    return mean.loadings / np.sqrt((mean.loadings**2).sum(axis=0) + mean.noise_variance)
 
 
 def explained_share_draws(model: Fitted) -> Float[np.ndarray, "chain draw k"]:
@@ -66,7 +59,7 @@ def explained_share_draws(model: Fitted) -> Float[np.ndarray, "chain draw k"]:
     if isinstance(model, FactorCovariance):
         return model._factors.explained_share_draws()
     draws, psi = _factor_draws(model)
-    rotations = match_loadings(draws, model._factor_model.loadings.T).rotations
+    rotations = match_loadings(draws, model._factor_model.loadings).rotations
     grams = (draws @ draws.mT).astype(float)
     total = np.trace(grams, axis1=1, axis2=2) + (psi**2).sum(axis=1)
     return (np.vecdot(rotations @ grams, rotations) / total[:, None])[None]
@@ -98,9 +91,8 @@ def n_factors_probability(model: Fitted) -> pd.Series:
     return pd.Series(in_use).value_counts(normalize=True).sort_index()
 
 
-def _factor_draws(
-    model: PartialFactorEstimator,
-) -> tuple[Float[np.ndarray, "draw k p"], Float[np.ndarray, "draw p"]]:
+def _factor_draws(model: Fitted) -> tuple[Float[np.ndarray, "draw k p"], Float[np.ndarray, "draw p"]]:
+    """A regression's loadings and noise standard deviations."""
     loadings, psi = (model.idata_["factor_draws"][name].data for name in ("loadings", "psi"))
     psi = psi.reshape(-1, psi.shape[-1])
     return loadings.reshape(*psi.shape, loadings.shape[-1]).mT, psi

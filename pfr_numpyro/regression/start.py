@@ -29,7 +29,7 @@ def prepare_data(
             np.nan_to_num(y),
             covariates,
             np.zeros(len(y)),
-            np.float64(noise_floor(X, n_factors, prior)),
+            np.float64(noise_floor(X, n_factors, prior.noise_floor, prior.min_noise)),
             np.int32(n_factors),
             X_gaps if X_gaps.any() else None,
             y_gaps if y_gaps.any() else None,

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from pfr_numpyro.regression.prior import RegressionPrior
-
 SPARE_FACTORS = 2
 WHITENING_ROUNDS = 3
 
@@ -68,23 +66,39 @@ def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
     return min(count + SPARE_FACTORS, most)
 
 
-def noise_floor(X: Float[np.ndarray, "n p"], n_factors: int, prior: RegressionPrior) -> float:
-    """The least noise standard deviation that ``prior`` allows a column of X."""
-    if prior.noise_floor == 0 or X.shape[1] == 0:
-        return prior.min_noise
-    X = centered(X)
-    typical = np.median(residual_scale(X, principal_scores(X)[0][:, :n_factors]))
-    return max(prior.min_noise, prior.noise_floor * float(typical))
+def count_factors(whitened: Float[np.ndarray, "k width"], n: int, p: int, row_variance: float = 1.0) -> int:
+    """How many of a posterior draw's factors stand above the noise, from loadings in units of that noise.
+
+    With n rows of p variables, a direction whose squared loadings sum to less than √(p/n) cannot be told
+    from noise (Baik, Ben Arous and Péché 2005). Its largest loading is left out of the sum, since a factor
+    on one variable is only that variable's noise. A row with ``row_variance`` times the usual noise variance
+    can pass for a factor too, which raises the threshold.
+    """
+    _, directions = np.linalg.eigh(whitened @ whitened.T)
+    squares = (directions.T @ whitened) ** 2
+    strength = squares.sum(axis=-1) - squares.max(axis=-1)
+    margin = 1 + 4 * max(min(n, p), 20) ** (-1 / 3)
+    return int((strength > margin * np.sqrt(p / n) + (row_variance - 1) * p / n).sum())
+
+
+def noise_floor(X: Float[np.ndarray, "n p"], n_factors: int, share: float, least: float) -> float:
+    """A lower bound on ψ: ``share`` of the median column's residual deviation, and at least ``least``."""
+    if share == 0 or X.shape[1] == 0:
+        return least
+    return max(least, share * _median_residual(centered(X), n_factors))
+
+
+def _median_residual(X: Float[np.ndarray, "n p"], n_factors: int) -> float:
+    return float(np.median(residual_scale(X, principal_scores(X)[0][:, :n_factors])))
 
 
 def refuse_improper(X: Float[np.ndarray, "n p"], n_factors: int, labels: Sequence[Any]) -> None:
     """Without a floor under ψ, columns that the factors can fit exactly make the posterior improper."""
     remedy = 'Use prior="default", which keeps the noise above a floor.'
+    improper = f"so this prior's posterior is improper. {remedy}"
     X = centered(X)
     if (flat := np.ptp(X, axis=0) == 0).any():
-        raise ValueError(
-            f"Column {labels[flat.argmax()]!r} never varies, so this prior's posterior is improper. {remedy}"
-        )
+        raise ValueError(f"Column {labels[flat.argmax()]!r} never varies, {improper}")
     X /= np.linalg.norm(X, axis=0)
     # Equal columns have equal projections on any direction, so they become neighbours in this order.
     order = np.argsort(np.abs(np.random.default_rng(0).standard_normal(len(X)) @ X))
@@ -94,7 +108,5 @@ def refuse_improper(X: Float[np.ndarray, "n p"], n_factors: int, labels: Sequenc
         raise ValueError(
             f"Columns {pair} repeat each other, so this prior's posterior can be improper. {remedy}"
         )
-    if np.median(residual_scale(X, principal_scores(X)[0][:, :n_factors])) < 1e-8:
-        raise ValueError(
-            f"{n_factors} factors fit X exactly, so this prior's posterior is improper. {remedy}"
-        )
+    if _median_residual(X, n_factors) < 1e-8:
+        raise ValueError(f"{n_factors} factors fit X exactly, {improper}")

@@ -1,4 +1,4 @@
-"""Loadings that can be read: every draw rotated onto one set of varimax axes."""
+"""Interpretable loadings: every draw rotated onto one set of varimax axes."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,6 @@ import numpy as np
 from jaxtyping import Float
 
 from pfr_numpyro.spectral.factor_analysis import varimax
-
-PASSES = 2
 
 
 class Alignment(NamedTuple):
@@ -24,9 +22,8 @@ def align_loadings(draws: Float[np.ndarray, "draw k p"], rank: int) -> Alignment
     The result lies on ``simple_axes``.
     """
     first = draws[0].astype(float)
-    mean = np.linalg.eigh(first @ first.T)[1][:, ::-1][:, :rank].T @ first
-    for _ in range(PASSES):
-        mean, rotations = match_loadings(draws, mean)
+    leading = np.linalg.eigh(first @ first.T)[1][:, ::-1][:, :rank].T @ first
+    mean, rotations = procrustes_mean(draws, leading)
     axes = simple_axes(mean)
     return Alignment(axes @ mean, axes @ rotations)
 
@@ -38,11 +35,14 @@ def simple_axes(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
     return (axes * np.copysign(1, (simple**3).sum(axis=1))[:, None])[np.argsort(-(simple**2).sum(axis=1))]
 
 
+def procrustes_mean(draws: Float[np.ndarray, "draw k p"], start: Float[np.ndarray, "rank p"]) -> Alignment:
+    """Match the draws to ``start``, and then again to their mean."""
+    return match_loadings(draws, match_loadings(draws, start).mean)
+
+
 def match_loadings(draws: Float[np.ndarray, "draw k p"], target: Float[np.ndarray, "rank p"]) -> Alignment:
     """Rotate each draw as close to ``target`` as it will go."""
     left, _, right = np.linalg.svd(target.astype(draws.dtype) @ draws.mT, full_matrices=False)
     rotations = left @ right
-    total = sum(
-        ((rotation @ draw) for rotation, draw in zip(rotations, draws, strict=True)), np.zeros(target.shape)
-    )
+    total = sum(map(np.matmul, rotations, draws), np.zeros(target.shape))
     return Alignment(total / len(draws), rotations)
