@@ -1,6 +1,6 @@
 """``pfr check``: everything that a run would refuse, and what it would need, without sampling."""
 
-from functools import partial
+from typing import Any
 
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
@@ -10,7 +10,6 @@ from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.run.memory import available_memory, require_memory
 from pfr_numpyro.run.runner import working_memory
-from pfr_numpyro.run.stores import Job, first_job
 
 # The interpreter, the libraries and the compiler.
 BASE_BYTES = 2**30 * 0.6
@@ -27,13 +26,9 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
     if getattr(config, "distributed", None) and folder.job_file.exists():
         identity["software.devices"] = folder.job()["identity"]["software.devices"]
     status = folder.status(identity, plan.result_names(), overwrite)
-    if getattr(plan.estimator, "method", None) == "map":
-        # A search for the mode cannot be stopped at its start, so the sampler stands in for it.
-        plan.estimator._check_settings()
-        plan.estimator.set_params(method="gibbs")
     with logged_warnings():
         for target in plan.targets:
-            job = first_job(partial(plan.estimator.fit, samples.X, target.y))
+            prepared = plan.estimator._prepare(samples.X, target.y)
     lines = {
         "model": config.model,
         "samples": f"{len(samples.X)}: {name_some(samples.X.index, 3)}",
@@ -42,28 +37,29 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
         "covariates": name_some(samples.covariates),
         "fits": sum(1 + len(target.splits) for target in plan.targets),
         "device": device.device_kind,
-        **_needs(plan, job),
+        **_needs(plan, prepared, device),
         "output": f"{config.output} ({status})",
     }
     report = [f"{name:<12}{value}" for name, value in lines.items() if value]
     return "\n".join([*report, "The config is ready to run."])
 
 
-def _needs(plan: Plan, job: Job) -> dict[str, str]:
-    sweeps = working_memory(job)
-    draws, draws_in_memory = plan.model.draw_bytes(plan.estimator, job)
-    on_cpu = job.device.platform == "cpu"
-    memory = TABLE_COPIES * plan.samples.X.size * 8 + on_cpu * sweeps + draws_in_memory
+def _needs(plan: Plan, prepared: Any, device: Any) -> dict[str, str]:
+    """A search for the mode runs no job, and keeps no draws worth counting."""
+    job, on_cpu = prepared.job, device.platform == "cpu"
+    working = prepared.method.working_bytes if job is None else working_memory(job)
+    draws, draws_in_memory = (0, 0) if job is None else plan.model.draw_bytes(plan.estimator, job)
+    memory = TABLE_COPIES * plan.samples.X.size * 8 + on_cpu * working + draws_in_memory
     require_memory(memory, "This run", "Lower num_chains or n_factors, or use a larger machine.")
     needs = {
         "memory": f"about {_gib(BASE_BYTES + memory)}, and {_gib(available_memory())} is free",
         "disk": f"about {_gib((1 + len(plan.targets)) * draws)}",
     }
     if not on_cpu:
-        limit = job.device.memory_stats()["bytes_limit"]
-        if sweeps > limit:
-            raise MemoryError(f"This run needs about {_gib(sweeps)} on the GPU, which has {_gib(limit)}.")
-        needs["GPU memory"] = f"about {_gib(sweeps)} of {_gib(limit)}"
+        limit = device.memory_stats()["bytes_limit"]
+        if working > limit:
+            raise MemoryError(f"This run needs about {_gib(working)} on the GPU, which has {_gib(limit)}.")
+        needs["GPU memory"] = f"about {_gib(working)} of {_gib(limit)}"
     return needs
 
 

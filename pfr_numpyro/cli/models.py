@@ -142,12 +142,12 @@ class Classification(Supervised):
         truth = held_out["observed"].map(lambda label: f"probability_{label}" == column)
         rows = {
             name: {
-                "brier": np.mean((chance - truth) ** 2),
-                "log_loss": metrics.log_loss(truth, chance, labels=[False, True]),
-                "error_rate": np.mean((chance > 0.5) != truth),
-                "auc": metrics.roc_auc_score(truth, chance) if truth.nunique() == 2 else np.nan,
+                "brier": np.mean((probability - truth) ** 2),
+                "log_loss": metrics.log_loss(truth, probability, labels=[False, True]),
+                "error_rate": np.mean((probability > 0.5) != truth),
+                "auc": metrics.roc_auc_score(truth, probability) if truth.nunique() == 2 else np.nan,
             }
-            for name, chance in held_out[[column, *baseline_names]]
+            for name, probability in held_out[[column, *baseline_names]]
             .rename(columns={column: self.name})
             .items()
         }
@@ -213,7 +213,7 @@ MODELS = (Regression, Classification, Covariance)
 
 
 def make_estimator(config: Config, covariates: list[str], seed: int | None) -> tuple[Model, Any]:
-    model = next(kind for kind in MODELS if kind.name == config.model)(config.report)
+    model = next(model_type for model_type in MODELS if model_type.name == config.model)(config.report)
     arguments = config.estimator.model_dump(exclude_none=True) | {"random_state": seed}
     if isinstance(config.estimator.prior, dict):
         arguments["prior"] = config.estimator.prior_type(**config.estimator.prior)
@@ -223,4 +223,6 @@ def make_estimator(config: Config, covariates: list[str], seed: int | None) -> t
 
 
 def model_of(estimator: Any, report: Report) -> Model:
-    return next(kind for kind in MODELS if kind.estimator_name == type(estimator).__name__)(report)
+    return next(model_type for model_type in MODELS if model_type.estimator_name == type(estimator).__name__)(
+        report
+    )

@@ -26,9 +26,10 @@ def shear_factors(
 ) -> tuple[Float[Array, "k p"], Float[Array, "k k"]]:
     """Subtract multiples of each source's loadings from those of all the first ``count`` factors.
 
-    The source's scores take up the difference, and the multiples are jointly normal, so a move costs
-    O(pk + k³). ``noise`` is standard normal, ``total`` sums over shards, and ``sources`` must not depend
-    on the state. Returns the loadings, and the matrix by which to multiply the (k, n) scores.
+    The source's scores take up the difference. The Jacobian is one, so the multiples' density is the normal
+    prior of the moved scores and loadings, and a move costs O(pk + k³).
+    ``noise`` is standard normal, ``total`` sums over shards, and ``sources`` must not depend on the state.
+    Returns the loadings, and the matrix by which to multiply the (k, n) scores.
     """
     k = len(gram)
     factors, identity = jnp.arange(k), jnp.eye(k)
@@ -63,18 +64,18 @@ def rotate_factors(
     """Rotate pairs of ``eligible`` factors, whose loadings are normal with one precision per factor.
 
     The rotation acts on loadings scaled to unit prior variance, so their prior does not resist it,
-    however large p is. Twice the angle is then von Mises, and takes a Metropolis step with a wrapped
-    Cauchy proposal. Each row of ``partners`` is a pairing. Returns the matrices by which to multiply
-    the loadings and the scores.
+    however large p is. Under the scores' prior twice the angle is then von Mises, and takes a Metropolis step
+    with a wrapped Cauchy proposal. Each row of ``partners`` is a pairing. Returns the matrices by which to
+    multiply the loadings and the scores.
     """
     factors, identity = jnp.arange(len(gram)), jnp.eye(len(gram))
     precision, root = jnp.exp(log_precision), jnp.exp(log_precision / 2)
 
-    def turn(state: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
+    def rotate_pairs(state: tuple[Array, Array], inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
         (gram, rotation), (partner, cauchy, log_uniform) = state, inputs
-        gap, own = (precision[partner] - precision) / 2, jnp.diagonal(gram)
-        along, across = gap * (own - own[partner]) / 2, gap * gram[factors, partner]
-        concentration, mode = jnp.hypot(along, across), jnp.arctan2(across, along)
+        contrast, own = (precision[partner] - precision) / 2, jnp.diagonal(gram)
+        cos_term, sin_term = contrast * (own - own[partner]) / 2, contrast * gram[factors, partner]
+        concentration, mode = jnp.hypot(cos_term, sin_term), jnp.arctan2(sin_term, cos_term)
         width = lax.rsqrt(1 + 4 * concentration)
 
         def log_weight(half_angle: Array) -> Array:
@@ -85,12 +86,12 @@ def rotate_factors(
         accept = eligible & eligible[partner] & (log_uniform < log_weight(offset) - log_weight(mode / 2))
         tangent = jnp.where(accept & (factors < partner), jnp.tan(mode / 2 + offset), 0)
         tangent = (tangent - tangent[partner])[:, None]
-        turned = (identity + tangent * (partner[:, None] == factors)) * lax.rsqrt(1 + tangent**2)
-        return (turned @ gram @ turned.T, turned @ rotation), None
+        givens = (identity + tangent * (partner[:, None] == factors)) * lax.rsqrt(1 + tangent**2)
+        return (givens @ gram @ givens.T, givens @ rotation), None
 
     start = (gram / root / root[:, None], identity)
     inputs = (partners, jnp.tan(jnp.pi * (uniforms[:, 0] - 0.5)), jnp.log(uniforms[:, 1]))
-    (_, rotation), _ = lax.scan(turn, start, inputs)
+    (_, rotation), _ = lax.scan(rotate_pairs, start, inputs)
     ratio = root / root[:, None]
     return rotation * ratio, rotation / ratio
 

@@ -24,9 +24,9 @@ def scan_factors[Carry](
 ) -> tuple[Float[Array, "k p"], Carry]:
     """Replace the first ``count`` factors' loadings in turn, in O(pk²).
 
-    ``gram`` is FᵀF and ``cross`` is FᵀX. ``redraw(factor, current, precision, linear, carry)`` gets the
-    precision and linear term of X's likelihood for that factor's p loadings, and returns their new
-    values and the carry.
+    ``gram`` is FᵀF and ``cross`` is FᵀX. Given the other factors, X's likelihood for a loading b is
+    exp(linear b - precision b²/2). ``redraw(factor, current, precision, linear, carry)`` gets those terms
+    for one factor's p loadings, and returns their new values and the carry.
     """
     k = len(loadings)
     count = k if count is None else count

@@ -11,15 +11,15 @@ from jaxtyping import PRNGKeyArray
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.covariance.shards import Partition
 from pfr_numpyro.covariance.start import scatter_sites, starting_sites
-from pfr_numpyro.covariance.state import sites_from_state, split_columns, state_from_sites
-from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
+from pfr_numpyro.covariance.state import sites_from_state, split_data, state_from_sites
+from pfr_numpyro.covariance.sweep import CovarianceSampler
 from pfr_numpyro.kernel.arguments import is_traced
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.tracing import Values
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 from pfr_numpyro.spectral.rank import centered, most_factors
 
-# Stands for any ρ that the sweep must take as it comes.
+# A placeholder for a ρ under 1 that is not sampled here: the sweep reads its value from the model.
 GIVEN_RHO = 0.5
 
 
@@ -45,19 +45,16 @@ class CovarianceAdapter:
         deviations, gaps = centered(inputs["X"]), np.isnan(inputs["X"])
         means = np.nansum(inputs["X"] - deviations, axis=0) / np.maximum((~gaps).sum(axis=0), 1)
         # The spectral fit needs at least three rows, and some spread in every column.
-        X = np.vstack(
-            [np.where(gaps, np.nan, deviations), np.full((max(3 - len(gaps), 0), len(means)), np.nan)]
-        )
+        padding = np.full((max(3 - len(gaps), 0), len(means)), np.nan)
+        X = np.vstack([np.where(gaps, np.nan, deviations), padding])
         flat = ~(np.abs(deviations) > 1e-6 * np.abs(means)).any(axis=0)
         X[:, flat] = 0.1 * rng.standard_normal((len(X), flat.sum()))
-        centre = starting_sites(spectral_fit(X, most_factors(*X.shape)), self.k, rng)
-        centre |= {"mean": means + centre["mean"], "scores": centre["scores"][: len(gaps)]}
+        center = starting_sites(spectral_fit(X, most_factors(*X.shape)), self.k, rng)
+        center |= {"mean": means + center["mean"], "scores": center["scores"][: len(gaps)]}
         rho = self.rho if self.rho != GIVEN_RHO else float(inputs.get("rho", GIVEN_RHO))
-        sites = scatter_sites(centre, self.prior, rho, len(self.partition.columns), rng)
-        return {
-            "rho": np.array(GIVEN_RHO),
-            "shard_scores": np.zeros((len(self.partition.columns), len(gaps), self.k)),
-        } | sites
+        sites = scatter_sites(center, self.prior, rho, len(self.partition.columns), rng)
+        shard_scores = np.zeros((len(self.partition.columns), len(gaps), self.k))
+        return {"rho": np.array(GIVEN_RHO), "shard_scores": shard_scores} | sites
 
     def untuned(self) -> None:
         return None
@@ -67,22 +64,16 @@ class CovarianceAdapter:
             return {}, None
         X, gaps = block.values["X"], block.facts.get("X_gaps", 0)
         (n, p), precision = X.shape, jnp.result_type(float)
-        data = split_columns(X if is_traced(X) else np.asarray(X), self.partition, gaps > 0)
-        empty = {
-            "loadings": jnp.zeros((0, p)),
-            "scores": jnp.zeros((n, 0)),
-            "delta": jnp.ones(0),
-            "delta_rate": jnp.ones(0),
-        }
-        sites = {
-            role: jnp.asarray(value, precision)
-            for role, value in (block.inputs | block.values).items()
-            if role != "X"
-        }
+        data = split_data(X if is_traced(X) else np.asarray(X), self.partition, gaps > 0)
+        # Without factors, the model has none of these sites.
+        shapes = {"loadings": (0, p), "scores": (n, 0), "delta": (0,), "delta_rate": (0,)}
+        sites = {} if self.k else {role: jnp.zeros(shape) for role, shape in shapes.items()}
+        given = block.inputs | block.values
+        sites |= {role: jnp.asarray(value, precision) for role, value in given.items() if role != "X"}
         if self.rho == 1:
             sites.pop("rho", None)
-        state = state_from_sites(sites if self.k else empty | sites, self.partition, self.prior, self.rho)
-        sampler = CovarianceSampler(self.prior, rho_mode(self.rho), gaps)
+        state = state_from_sites(sites, self.partition, self.prior, self.rho)
+        sampler = CovarianceSampler(self.prior, self.rho == "learn", gaps)
         state = sampler.sweep(key, state, jax.tree.map(jnp.asarray, data), clock)
         sites = sites_from_state(state, self.partition, self.prior, self.rho)
         return {role: sites[role] for role in self.swept}, None

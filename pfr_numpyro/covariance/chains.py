@@ -1,35 +1,23 @@
 """Running the covariance sampler: warm-up, the choice of truncation, and a limit on the draws kept."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from pfr_numpyro.covariance.checks import independence_p_value
-from pfr_numpyro.covariance.prior import CovariancePrior, random_shards
-from pfr_numpyro.covariance.shards import SHARED, SPLIT, Partition
-from pfr_numpyro.covariance.start import (
-    fit_with_room,
-    noise_rate_floor,
-    scatter_sites,
-    starting_sites,
-)
-from pfr_numpyro.covariance.state import (
-    CovarianceState,
-    enlarge,
-    gap_capacity,
-    split_columns,
-    state_from_sites,
-)
-from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
+from pfr_numpyro.covariance import start
+from pfr_numpyro.covariance.prior import CovariancePrior
+from pfr_numpyro.covariance.shards import SHARED, SPLIT, Partition, random_shards
+from pfr_numpyro.covariance.state import CovarianceState, enlarge, gap_capacity, split_data, state_from_sites
+from pfr_numpyro.covariance.sweep import CovarianceSampler
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.mesh import Layout, from_first_process, require_same_input, shard_mesh
 from pfr_numpyro.run.runner import Run, make_job, run_chains
 from pfr_numpyro.run.schedule import Schedule
+from pfr_numpyro.run.stores import Job
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 from pfr_numpyro.spectral.rank import SPARE_FACTORS, count_factors
 
@@ -48,8 +36,7 @@ class ShardDraws(NamedTuple):
     prior: CovariancePrior
 
 
-@dataclass(frozen=True)
-class CovarianceJob:
+class RunSettings(NamedTuple):
     """One fit's settings. ``n_factors=None`` lets the data choose."""
 
     prior: CovariancePrior
@@ -59,15 +46,15 @@ class CovarianceJob:
     num_chains: int
     num_warmup: int
     num_samples: int
-    max_draw_bytes: float
+    max_draws_gib: float
     dtype: str
     progress_bar: bool | None
 
 
 def buffer_size(truncation: int, limit: int, p: int) -> int:
-    """Room for ``truncation`` factors, in coarse steps, so that refits reuse the compiled program.
+    """A buffer for ``truncation`` factors, in coarse steps, so that refits reuse the compiled program.
 
-    With few variables, unused room costs less than another compilation.
+    With few variables, unused places cost less than another compilation.
     """
     size = 20 if p <= 2000 else 12
     while size < truncation:
@@ -76,136 +63,140 @@ def buffer_size(truncation: int, limit: int, p: int) -> int:
 
 
 class CovarianceRunner:
-    """The chains of one fit. Use it inside ``numerics``: ``warm_up``, then ``sample`` as often as needed."""
+    """The chains of one fit. Use it inside ``numerics``: ``warm_up``, then ``sample`` as often as needed.
 
-    def __init__(self, X: Float[np.ndarray, "n p"], job: CovarianceJob, seed: np.random.SeedSequence) -> None:
-        self.job, (self.n, self.p) = job, X.shape
-        self.states: list[CovarianceState] = []
-        self.n_shards = min(job.n_shards, self.p)
+    Making one samples nothing. ``job`` is then the run with which warm-up begins.
+    """
+
+    def __init__(
+        self, X: Float[np.ndarray, "n p"], settings: RunSettings, seed: np.random.SeedSequence
+    ) -> None:
+        self.settings, (self.n, self.p), prior = settings, X.shape, settings.prior
+        self.n_shards = min(settings.n_shards, self.p)
         self.mesh = mesh = shard_mesh(self.n_shards)
         self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState._make((SHARED, SPLIT)))
-        require_same_input(X, repr(dataclasses.replace(job, progress_bar=None)), mesh)
+        require_same_input(X, repr(settings._replace(progress_bar=None)), mesh)
         self.seed = np.random.SeedSequence(self.agreed(seed.generate_state(4)))
         shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
         self.partition = Partition.from_labels(shard, 1 if mesh is None else mesh.size)
-        self._require_room(job.n_factors or 0)
-        if job.n_factors is None:
-            self.spectral, limit = fit_with_room(X, job.prior)
+        self._require_memory(settings.n_factors or 0)
+        if settings.n_factors is None:
+            self.spectral, limit = start.fit_and_truncation_limit(X, prior)
             self.limit = int(self.agreed(limit))
         else:
-            self.spectral, self.limit = spectral_fit(X, job.n_factors), job.n_factors
+            self.spectral, self.limit = spectral_fit(X, settings.n_factors), settings.n_factors
         capacity = gap_capacity(np.isnan(X), self.partition)
-        adapt = job.n_factors is None and job.prior.redundancy_threshold is not None and self.limit > 0
-        self.sampler = CovarianceSampler(job.prior, rho_mode(job.rho), capacity, adapt, mesh)
-        self.prior = dataclasses.replace(job.prior, min_noise_rate=noise_rate_floor(job.prior, self.spectral))
-        self.data = split_columns(X.astype(job.dtype, copy=False), self.partition, capacity > 0)
+        adapt = settings.n_factors is None and prior.redundancy_threshold is not None and self.limit > 0
+        self.sampler = CovarianceSampler(prior, settings.rho == "learn", capacity, adapt, mesh)
+        self.prior = replace(prior, min_noise_rate=start.noise_rate_floor(prior, self.spectral))
+        self.data = split_data(X.astype(settings.dtype, copy=False), self.partition, capacity > 0)
+        self.job = self._first_job(self._first_truncation())
 
     def warm_up(self) -> None:
-        """Settle the truncation and the kinds of loadings, which are then fixed."""
-        if self.job.n_factors is not None or not self.limit:
-            self.states = self._advance(self._start(self.limit, self.limit), self.job.num_warmup)
-        elif self.sampler.adapt_truncation:
-            self.states = self._warm_up_by_published_rule()
+        """Settle the truncation and the prior's mixture weights, which are then fixed."""
+        self._run()
+        if self.sampler.adapt_truncation:
+            self._finish_adaptation()
         else:
-            self.states = self._warm_up_with_spare_factors()
+            self._grow_while_saturated()
         self._restart_if_misfit()
-
-    def _restart_if_misfit(self) -> bool:
-        """Under the model, a posterior draw of the scores is as independent as a draw from their prior."""
-        p_values = [
-            independence_p_value(np.asarray(shared.scores[: shared.truncation])) for shared, _ in self.states
-        ]
-        misfit = min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level
-        if not self.agreed(misfit and not self.spectral.mostly_groups):
-            return False
-        self.prior = self.prior.with_normal_loadings()
-        self.warm_up()
-        return True
 
     def sample(self, thinning: int) -> ShardDraws:
         """Go on from where the chains stand."""
-        states = self.states
-        truncation = max(int(state.shared.truncation) for state in states)
-        draw_bytes = 4 * self.partition.columns.size * (len(states[0].shared.log_tau) + 2)
-        room = max(1, int(self.job.max_draw_bytes / (draw_bytes * self.job.num_chains)))
-        schedule = Schedule(0, self.job.num_samples, thinning, room)
-        draws = schedule.snapshot_draws
-        if self.sampler.records_whole_draws(states[0]):
-            run = self._run(states, Schedule(0, len(draws), thinning * draws.step))
-            kept = run.draws
-        else:
-            run = self._run(states, schedule)
-            kept = {**run.snapshots, "rho": run.draws["rho"][:, draws]}
-        self.states = run.states
+        settings, state = self.settings, self.states[0]
+        draw_bytes = 4 * self.partition.columns.size * (len(state.shared.log_tau) + 2)
+        most_draws = max(1, int(settings.max_draws_gib * 2**30 / (draw_bytes * settings.num_chains)))
+        schedule = Schedule(0, settings.num_samples, thinning, most_draws)
+        draws, whole = schedule.snapshot_draws, self.sampler.records_whole_draws(state)
+        self.job = self._job(
+            self.states, Schedule(0, len(draws), thinning * draws.step) if whole else schedule
+        )
+        run = self._run()
+        kept = run.draws if whole else {**run.snapshots, "rho": run.draws["rho"][:, draws]}
         if self._restart_if_misfit():
             del run, kept
             return self.sample(thinning)
+        loadings = kept["loadings"][..., : self._truncation(), :]
         return ShardDraws(
-            self.partition,
-            kept["loadings"][..., :truncation, :],
-            kept["mean"],
-            kept["noise_variance"],
-            kept["rho"],
-            self.prior,
+            self.partition, loadings, kept["mean"], kept["noise_variance"], kept["rho"], self.prior
         )
-
-    def _warm_up_with_spare_factors(self) -> list[CovarianceState]:
-        """Warm up with a few factors to spare, and start again with more if the chains use them all."""
-        truncation = min(int(self.agreed(self.spectral.rank)) + SPARE_FACTORS, self.limit)
-        while True:
-            start = self._start(truncation, buffer_size(truncation, self.limit, self.p))
-            states = self._advance(start, self.job.num_warmup)
-            used = self.agreed(np.median([self._count(state) for state in states]))
-            if used < truncation or truncation == self.limit:
-                return states
-            truncation = min(truncation + max(SPARE_FACTORS, truncation // 2), self.limit)
-
-    def _warm_up_by_published_rule(self) -> list[CovarianceState]:
-        """Let the sweep add and drop factors, and enlarge the buffer whenever a chain nears its end."""
-        guess = max(int(3 * math.log(self.p)), int(self.agreed(self.spectral.rank)))
-        truncation = min(guess, self.limit)
-        states = self._start(truncation, truncation)
-        for first in range(0, self.job.num_warmup, ADAPTATION_PHASE):
-            truncation = max(int(state.shared.truncation) for state in states)
-            size = max(
-                buffer_size(truncation + SPARE_FACTORS, self.limit, self.p), len(states[0].shared.log_tau)
-            )
-            states = [enlarge(state, size) for state in states]
-            states = self._advance(states, min(ADAPTATION_PHASE, self.job.num_warmup - first))
-        return states
-
-    def _count(self, state: CovarianceState) -> int:
-        loadings, precision = state.local.coefficients[:, 1:], state.local.noise_precision
-        whitened = loadings * np.sqrt(precision)[:, None]
-        blocks = [self.partition.merge(whitened)] if self.job.rho == 1 else whitened
-        wildest = self.spectral.row_variance.max()
-        return max(count_factors(block, self.n, block.shape[1], wildest) for block in blocks)
-
-    def _start(self, truncation: int, size: int) -> list[CovarianceState]:
-        """One state for each chain, with ``truncation`` factors in a buffer of ``size``."""
-        self._require_room(size)
-        job, rng = self.job, np.random.default_rng(self.seed.spawn(1)[0])
-        centre = starting_sites(self.spectral, truncation, rng, sparse=self.prior.normal_probability < 1)
-        states = []
-        for _ in range(job.num_chains):
-            sites = scatter_sites(centre, self.prior, job.rho, self.n_shards, rng)
-            state = enlarge(state_from_sites(sites, self.partition, self.prior, job.rho), size)
-            states.append(jax.tree.map(lambda x: x.astype(job.dtype) if x.dtype.kind == "f" else x, state))
-        return self.agreed(states)
-
-    def _require_room(self, size: int) -> None:
-        """A running chain holds about fifteen arrays as large as its loadings, and three as large as X."""
-        per_chain = 15 * size * (self.p + size + self.n * self.n_shards) + 3 * self.n * self.p
-        remedy = "Lower n_factors or num_chains, or fit fewer columns."
-        require_memory(8 * per_chain * min(self.job.num_chains, 2), f"Fitting {size} factors", remedy)
 
     def agreed(self, tree: Any) -> Any:
         """The same values in every process."""
         return from_first_process(tree, self.mesh)
 
-    def _advance(self, states: list[CovarianceState], sweeps: int) -> list[CovarianceState]:
-        return self._run(states, Schedule(sweeps, 0)).states
+    def _restart_if_misfit(self) -> bool:
+        """Under the model, a posterior draw of the scores is as independent as a draw from their prior."""
+        scores = (np.asarray(shared.scores[: shared.truncation]) for shared, _ in self.states)
+        p_values = list(map(start.independence_p_value, scores))
+        misfit = min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level
+        if not self.agreed(misfit and not self.spectral.mostly_groups):
+            return False
+        self.prior = self.prior.with_normal_loadings()
+        self.job = self._first_job(self._first_truncation())
+        self.warm_up()
+        return True
 
-    def _run(self, states: list[CovarianceState], schedule: Schedule) -> Run:
-        seed, bar = self.seed.spawn(1)[0], self.job.progress_bar
-        return run_chains(make_job(self.sampler, self.data, states, seed, schedule, layout=self.layout), bar)
+    def _grow_while_saturated(self) -> None:
+        """Warm up again with more factors, for as long as the chains use all that they have."""
+        while (truncation := self._truncation()) < self.limit:
+            if self.agreed(np.median([self._count_factors(state) for state in self.states])) < truncation:
+                return
+            self.job = self._first_job(min(truncation + max(SPARE_FACTORS, truncation // 2), self.limit))
+            self._run()
+
+    def _finish_adaptation(self) -> None:
+        """Let the sweep add and drop factors, and enlarge the buffer whenever a chain nears its end."""
+        for done in range(ADAPTATION_PHASE, self.settings.num_warmup, ADAPTATION_PHASE):
+            size = buffer_size(self._truncation() + SPARE_FACTORS, self.limit, self.p)
+            states = [enlarge(state, max(size, len(state.shared.log_tau))) for state in self.states]
+            self.job = self._job(states, Schedule(min(ADAPTATION_PHASE, self.settings.num_warmup - done), 0))
+            self._run()
+
+    def _truncation(self) -> int:
+        return max(int(state.shared.truncation) for state in self.states)
+
+    def _count_factors(self, state: CovarianceState) -> int:
+        whitened = state.local.coefficients[:, 1:] * np.sqrt(state.local.noise_precision)[:, None]
+        blocks = [self.partition.merge(whitened)] if self.settings.rho == 1 else whitened
+        noisiest_row = self.spectral.row_variance.max()
+        return max(count_factors(block, self.n, block.shape[1], noisiest_row) for block in blocks)
+
+    def _first_truncation(self) -> int:
+        if self.settings.n_factors is not None:
+            return self.limit
+        rank = int(self.agreed(self.spectral.rank))
+        guess = (
+            max(int(3 * math.log(self.p)), rank) if self.sampler.adapt_truncation else rank + SPARE_FACTORS
+        )
+        return min(guess, self.limit)
+
+    def _first_job(self, truncation: int) -> Job:
+        """A warm-up, or its first phase, from new states with ``truncation`` factors."""
+        settings, prior, adapt = self.settings, self.prior, self.sampler.adapt_truncation
+        size = buffer_size(truncation + SPARE_FACTORS * adapt, self.limit, self.p)
+        self._require_memory(size)
+        rng, states = np.random.default_rng(self.seed.spawn(1)[0]), []
+        center = start.starting_sites(self.spectral, truncation, rng, sparse=prior.normal_probability < 1)
+        for _ in range(settings.num_chains):
+            sites = start.scatter_sites(center, prior, settings.rho, self.n_shards, rng)
+            state = enlarge(state_from_sites(sites, self.partition, prior, settings.rho), size)
+            states.append(
+                jax.tree.map(lambda x: x.astype(settings.dtype) if x.dtype.kind == "f" else x, state)
+            )
+        sweeps = min(ADAPTATION_PHASE, settings.num_warmup) if adapt else settings.num_warmup
+        return self._job(self.agreed(states), Schedule(sweeps, 0))
+
+    def _require_memory(self, size: int) -> None:
+        """A running chain holds about fifteen arrays as large as its loadings, and three as large as X."""
+        per_chain = 15 * size * (self.p + size + self.n * self.n_shards) + 3 * self.n * self.p
+        remedy = "Lower n_factors or num_chains, or fit fewer columns."
+        require_memory(8 * per_chain * min(self.settings.num_chains, 2), f"Fitting {size} factors", remedy)
+
+    def _job(self, states: list[CovarianceState], schedule: Schedule) -> Job:
+        return make_job(self.sampler, self.data, states, self.seed.spawn(1)[0], schedule, layout=self.layout)
+
+    def _run(self) -> Run:
+        run = run_chains(self.job, self.settings.progress_bar)
+        self.states = run.states
+        return run

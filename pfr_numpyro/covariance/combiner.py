@@ -14,34 +14,29 @@ DRAW_DIMS = {
     "scaled_mean": ("chain", "draw", "feature"),
     "scaled_noise_variance": ("chain", "draw", "feature"),
 }
-COLUMN_FACTS = ("position", "shard", "center", "scale", "complete")
+COLUMN_FIELDS = ("position", "shard", "center", "scale", "complete")
 
 
-def shard_tree(
+def posterior_tree(
     loadings: Float[np.ndarray, "chain draw k width"],
     mean: Float[np.ndarray, "chain draw width"],
     noise_variance: Float[np.ndarray, "chain draw width"],
     rho: Float[np.ndarray, "chain draw"],
-    facts: dict[str, np.ndarray],
+    columns: dict[str, np.ndarray],
 ) -> xr.DataTree:
     """A tree of draws for the variables (x - center) / scale.
 
-    ``facts`` holds each variable's ``position`` among all variables, ``shard``, ``center``, ``scale``,
+    ``columns`` holds each variable's ``position`` among all variables, ``shard``, ``center``, ``scale``,
     ``feature`` (its label) and ``complete`` (whether it had no gaps). Constant variables belong to
     shard -1, and have draws of zero.
     """
     arrays = zip(DRAW_DIMS.items(), (loadings, mean, noise_variance), strict=True)
     variables: dict[str, Any] = {name: (dims, array) for (name, dims), array in arrays}
-    coords = {
-        name: np.arange(size) for name, size in zip(("chain", "draw", "factor"), loadings.shape, strict=False)
-    }
-    labels = {"feature": facts["feature"]}
-    return xr.DataTree.from_dict(
-        {
-            "posterior": xr.Dataset(variables | {"rho": (("chain", "draw"), rho)}, coords | labels),
-            "constant_data": xr.Dataset({name: ("feature", facts[name]) for name in COLUMN_FACTS}, labels),
-        }
-    )
+    coords = dict(zip(("chain", "draw", "factor"), map(np.arange, loadings.shape), strict=False))
+    labels = {"feature": columns["feature"]}
+    posterior = xr.Dataset(variables | {"rho": (("chain", "draw"), rho)}, coords | labels)
+    constant = xr.Dataset({name: ("feature", columns[name]) for name in COLUMN_FIELDS}, labels)
+    return xr.DataTree.from_dict({"posterior": posterior, "constant_data": constant})
 
 
 def split_shards(tree: xr.DataTree) -> list[xr.DataTree]:
@@ -59,13 +54,10 @@ def combine_shards(trees: Sequence[xr.DataTree]) -> CovariancePosterior:
     if not len(trees):
         raise ValueError("There are no shards to combine.")
     draws = [tree["posterior"].dataset for tree in trees]
-    rho = draws[0]["rho"].values
-    if any(
-        not np.array_equal(part["rho"], rho) or part.sizes["factor"] != draws[0].sizes["factor"]
-        for part in draws
-    ):
+    rho, k = draws[0]["rho"].values, draws[0].sizes["factor"]
+    if any(not np.array_equal(part["rho"], rho) or part.sizes["factor"] != k for part in draws):
         raise ValueError(
-            "These shards differ in their draws of rho or their factors, so they are not from one run."
+            "These shards differ in their draws of rho or factors, so they are not from one run."
         )
     if len({part.attrs.get("run") for part in draws}) > 1:
         raise ValueError("These shards come from different runs, so their factors do not correspond.")
@@ -75,16 +67,16 @@ def combine_shards(trees: Sequence[xr.DataTree]) -> CovariancePosterior:
         raise ValueError("The shards must hold every variable once: a shard is missing or repeated.")
 
     def join(group: str, name: str) -> np.ndarray:
-        return _interleave([tree[group].dataset[name].values for tree in trees], positions)
+        return interleave([tree[group].dataset[name].values for tree in trees], positions)
 
-    facts = {name: join("constant_data", name) for name in (*COLUMN_FACTS, "feature")}
+    columns = {name: join("constant_data", name) for name in (*COLUMN_FIELDS, "feature")}
     loadings, mean, noise_variance = (join("posterior", name) for name in DRAW_DIMS)
-    combined = shard_tree(loadings, mean, noise_variance, rho, facts)
+    combined = posterior_tree(loadings, mean, noise_variance, rho, columns)
     combined["posterior"].attrs = dict(draws[0].attrs)
     return CovariancePosterior(combined)
 
 
-def _interleave(parts: list[np.ndarray], positions: list[Int[np.ndarray, " width"]]) -> np.ndarray:
+def interleave(parts: list[np.ndarray], positions: list[Int[np.ndarray, " width"]]) -> np.ndarray:
     """Put the parts' last axes in order, a leading row at a time, so that no second copy is made."""
     order = np.argsort(np.concatenate(positions))
     if len(parts) == 1 and (np.diff(order) > 0).all():

@@ -11,13 +11,8 @@ from jaxtyping import Float, Int
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform
 
-from pfr_numpyro.covariance.prior import (
-    CAUCHY_SPREAD,
-    DELTA_RATE_SHAPE,
-    NORMAL_SPREAD,
-    CovariancePrior,
-    random_shards,
-)
+from pfr_numpyro.covariance.prior import CAUCHY_SCALE2, DELTA_RATE_SHAPE, NORMAL_SCALE2, CovariancePrior
+from pfr_numpyro.covariance.shards import random_shards
 from pfr_numpyro.kernel import rows
 from pfr_numpyro.kernel.arguments import is_traced, read_n_factors, read_table
 from pfr_numpyro.kernel.blocks import Block
@@ -95,9 +90,8 @@ def divide_and_conquer(
     own_loadings = None
     if k and not unsharded:
         block.dimensions(shard=int(shard.max()) + 1)
-        own_loadings = (
-            jnp.sqrt(1 - rho) * (shard == np.arange(shard.max() + 1)[:, None])[..., None] * loadings
-        )
+        members = shard == np.arange(shard.max() + 1)[:, None]
+        own_loadings = jnp.sqrt(1 - rho) * members[..., None] * loadings
     scores, fitted = _observe(block, mean, jnp.sqrt(rho) * loadings, own_loadings, noise_precision**-0.5)
     return Factors(loadings, scores, 1 / noise_precision, mean, fitted, rho, shard)
 
@@ -146,7 +140,7 @@ def _check_coupling(n_shards: int, rho: Any) -> bool:
 def _sample_loadings(
     block: Block, prior: CovariancePrior, k: int, name: str, factor: str, feature: str
 ) -> Float[Array, "k p"]:
-    """One row for each factor, with the local precisions and the kind of tails integrated out."""
+    """One row for each factor, with the local precisions and the mixture component integrated out."""
     prefix, rate = name and f"{name}_", prior.delta_rate
     block.dimensions(**{factor: k})
     if rate is None:
@@ -157,17 +151,17 @@ def _sample_loadings(
 
     def law(scale: Any) -> dist.Distribution:
         scale = jnp.broadcast_to(scale, (k, block.plates[feature].size))
-        kinds = (
-            dist.Cauchy(0, CAUCHY_SPREAD**0.5 * scale),
+        components = (
+            dist.Cauchy(0, CAUCHY_SCALE2**0.5 * scale),
             dist.StudentT(3, 0, scale),
-            dist.Normal(0, NORMAL_SPREAD**0.5 * scale),
+            dist.Normal(0, NORMAL_SCALE2**0.5 * scale),
         )
-        chances = np.array(prior.kind_probabilities)
-        possible = [kind.to_event(1) for kind, chance in zip(kinds, chances, strict=True) if chance]
-        return dist.MixtureGeneral(dist.Categorical(chances[chances > 0]), possible)
+        weights = np.array(prior.mixture_weights)
+        possible = [part.to_event(1) for part, weight in zip(components, weights, strict=True) if weight]
+        return dist.MixtureGeneral(dist.Categorical(weights[weights > 0]), possible)
 
-    spread = jnp.exp(-jnp.cumsum(jnp.log(delta)) / 2)[:, None]
-    return block.shrunk(name or "loadings", spread, factor, feature, law=law)
+    scale = jnp.exp(-jnp.cumsum(jnp.log(delta)) / 2)[:, None]
+    return block.shrunk(name or "loadings", scale, factor, feature, law=law)
 
 
 def _observe(

@@ -5,12 +5,10 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Self
 
-import numpy as np
-
 # A factor's loadings are Student t with 3 degrees of freedom and squared scale 1/τ, or else Cauchy or
-# normal with these multiples of it. One τ then suits neighbouring kinds, so a factor can change kind.
-CAUCHY_SPREAD = 0.55
-NORMAL_SPREAD = 1.6
+# normal with these multiples of it. One τ then suits two components, so a factor can switch.
+CAUCHY_SCALE2 = 0.55
+NORMAL_SCALE2 = 1.6
 # The shape of the gamma prior, of rate 1, on a learned rate of δ.
 DELTA_RATE_SHAPE = 0.5
 
@@ -79,7 +77,7 @@ class CovariancePrior:
             raise ValueError("cauchy_probability and normal_probability must add up to at most 1.")
 
     @property
-    def kind_probabilities(self) -> tuple[float, float, float]:
+    def mixture_weights(self) -> tuple[float, float, float]:
         """The probabilities of Cauchy, Student t and normal loadings."""
         cauchy, normal = self.cauchy_probability, self.normal_probability
         return cauchy, max(1 - cauchy - normal, 0.0), normal
@@ -108,8 +106,3 @@ class CovariancePrior:
     def shapes(self, n_factors: int) -> list[float]:
         """The shape of each δ_h."""
         return [self.later_shape if factor else self.first_shape for factor in range(n_factors)]
-
-
-def random_shards(p: int, n_shards: int, rng: np.random.Generator) -> np.ndarray:
-    """Each column's shard. Sizes differ by at most one."""
-    return rng.permutation(p) % n_shards

@@ -1,10 +1,11 @@
-"""Where the covariance's chains and its search for a mode start, and the bounds read from the data."""
+"""Where the covariance's chains and its search for a mode start, and when they must start again."""
 
 import math
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
 from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.spectral.factor_analysis import Spectral, spectral_fit, varimax
@@ -19,7 +20,7 @@ def largest_truncation(n: int, p: int) -> int:
     return min((n - 1) // 2, p - 1)
 
 
-def fit_with_room(X: Float[np.ndarray, "n p"], prior: CovariancePrior) -> tuple[Spectral, int]:
+def fit_and_truncation_limit(X: Float[np.ndarray, "n p"], prior: CovariancePrior) -> tuple[Spectral, int]:
     """The start for an automatic truncation, and the most that this may come to.
 
     A small group's factor takes no rows from the other columns, so heavy-tailed loadings can have more of
@@ -42,18 +43,19 @@ def noise_rate_floor(prior: CovariancePrior, spectral: Spectral) -> float:
 def starting_sites(
     spectral: Spectral, truncation: int, rng: np.random.Generator, *, sparse: bool = True
 ) -> dict[str, np.ndarray]:
-    """Turn the clear factors to sparse or orthogonal axes, start the others weak, and fit τ to each."""
+    """Rotate the strong factors to sparse or orthogonal axes, start the others weak, and fit τ to each."""
     p, rank = len(spectral.mean), min(spectral.rank, truncation)
     noise_scale = np.sqrt(spectral.noise_variance)
-    faint = 0.1 / math.sqrt(p) * noise_scale
-    loadings = faint * rng.standard_normal((truncation, p))
-    clear, scores = spectral.loadings[:rank], rng.standard_normal((len(spectral.scores), truncation))
-    rotation = varimax(clear) if sparse else np.linalg.eigh(clear @ clear.T)[1].T
-    loadings[:rank], scores[:, :rank] = rotation @ clear, spectral.scores[:, :rank] @ rotation.T
+    small = 0.1 / math.sqrt(p) * noise_scale
+    loadings = small * rng.standard_normal((truncation, p))
+    strong, scores = spectral.loadings[:rank], rng.standard_normal((len(spectral.scores), truncation))
+    rotation = varimax(strong) if sparse else np.linalg.eigh(strong @ strong.T)[1].T
+    loadings[:rank], scores[:, :rank] = rotation @ strong, spectral.scores[:, :rank] @ rotation.T
     weak = spectral.loadings[rank:truncation]
     loadings[rank : rank + len(weak)] += 0.3 * weak
     # A small group's loadings are zero elsewhere, which would send τ to infinity.
-    squares = np.maximum(loadings**2, (faint / 10) ** 2)
+    squares = np.maximum(loadings**2, (small / 10) ** 2)
+    # EM for the scale of Student t loadings with 3 degrees of freedom.
     tau = 1 / squares.mean(axis=1)
     for _ in range(10):
         tau = 1 / (4 * squares / (3 + tau[:, None] * squares)).mean(axis=1)
@@ -68,28 +70,41 @@ def starting_sites(
 
 
 def scatter_sites(
-    centre: dict[str, np.ndarray],
-    prior: CovariancePrior,
-    rho: float | str,
-    n_shards: int,
-    rng: np.random.Generator,
+    center: dict[str, Any], prior: CovariancePrior, rho: float | str, n_shards: int, rng: np.random.Generator
 ) -> dict[str, Any]:
     """Every latent site for one chain, scattered around ``starting_sites`` by the posterior's spread."""
-    (k, p), n = centre["loadings"].shape, len(centre["scores"])
+    (k, p), n = center["loadings"].shape, len(center["scores"])
     spread = 1 / math.sqrt(n + k)
-    sites: dict[str, Any] = centre | {
-        "loadings": (np.eye(k) + spread * rng.uniform(-1, 1, (k, k))) @ centre["loadings"],
-        "noise_precision": centre["noise_precision"] * rng.lognormal(0, 2 * spread, p),
+    sites: dict[str, Any] = center | {
+        "loadings": (np.eye(k) + spread * rng.uniform(-1, 1, (k, k))) @ center["loadings"],
+        "noise_precision": center["noise_precision"] * rng.lognormal(0, 2 * spread, p),
     }
     if prior.delta_rate is None:
-        sites["delta_rate"] = np.array(prior.shapes(k)) / (1 + centre["delta"])
+        sites["delta_rate"] = np.array(prior.shapes(k)) / (1 + center["delta"])
     if prior.noise_rate is None:
-        sites["noise_rate"] = prior.min_noise_rate + 1 / centre["noise_precision"].mean()
+        sites["noise_rate"] = prior.min_noise_rate + 1 / center["noise_precision"].mean()
     if rho == "learn":
         sites["rho"] = rng.uniform(0.3, 0.9)
     if rho != 1:
         # These shares add up to the spectral scores, from which the first sweep fills any gaps.
         share = sites.get("rho", rho)
-        sites["scores"] = math.sqrt(share) * centre["scores"]
-        sites["shard_scores"] = math.sqrt(1 - share) * np.repeat(centre["scores"][None], n_shards, axis=0)
+        sites["scores"] = math.sqrt(share) * center["scores"]
+        sites["shard_scores"] = math.sqrt(1 - share) * np.repeat(center["scores"][None], n_shards, axis=0)
     return sites
+
+
+def independence_p_value(scores: Float[np.ndarray, "k n"]) -> float:
+    """Test that scores are uncorrelated: the largest Fisher z and their sum of squares, by Bonferroni.
+
+    Fat tails that all factors share inflate the variance of z, which is allowed for.
+    """
+    (k, n), pairs = scores.shape, np.triu_indices(len(scores), 1)
+    if k < 2 or n < 5:
+        return 1.0
+    unit = scores / np.sqrt((scores**2).mean(axis=1, keepdims=True))
+    correlations = np.clip((unit @ unit.T / n)[pairs], -1 + 1e-6, 1 - 1e-6)
+    inflation = max(np.median((unit**2 @ unit.T**2 / n)[pairs] / (1 + 2 * correlations**2)), 1)
+    squares = np.arctanh(correlations) ** 2 * (n - 2) / inflation
+    largest = len(squares) * special.chdtrc(1, squares.max())
+    total = special.chdtrc(len(squares), squares.sum())
+    return float(min(2 * largest, 2 * total, 1))

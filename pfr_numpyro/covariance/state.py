@@ -1,6 +1,6 @@
 """The covariance sweep's data and state, and the maps between them and the NumPyro models' sites.
 
-These functions take NumPy or JAX arrays, and answer in kind.
+These functions take NumPy or JAX arrays, and return the same type.
 """
 
 from collections.abc import Mapping
@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.covariance.shards import Partition
 
 
-class Columns(NamedTuple):
-    """Each shard's data. Gaps and padding hold zero. ``gap`` numbers a shard's gaps, and is -1 elsewhere."""
+class ShardData(NamedTuple):
+    """Gaps and padding hold zero, and so does ``mask`` for padding. ``gap`` numbers the gaps, or is -1."""
 
     values: Float[Array, "*shard n width"]
     squares: Float[Array, "*shard width"]
-    real: Float[Array, "*shard width"]
+    mask: Float[Array, "*shard width"]
     gap: Int[Array, "*shard n width"] | None
 
 
@@ -34,9 +34,13 @@ class Shared(NamedTuple):
     delta_rate: Float[Array, " k"]
     noise_rate: Float[Array, ""]
     min_noise_rate: Float[Array, ""]
-    kind_probabilities: Float[Array, " 3"]
+    mixture_weights: Float[Array, " 3"]
     rho: Float[Array, ""]
     truncation: Int[Array, ""]
+
+    @property
+    def active(self) -> Bool[Array, " k"]:
+        return self.truncation > np.arange(len(self.log_tau))
 
 
 class Local(NamedTuple):
@@ -53,7 +57,7 @@ class CovarianceState(NamedTuple):
 
 
 def gap_capacity(missing: np.ndarray, partition: Partition) -> int:
-    """Room for any shard's gaps. It is rounded up, so that similar data share a compiled program."""
+    """A bound on any shard's number of gaps. It is rounded up, so that similar data share a program."""
     most = int(partition.split(missing.sum(axis=0), 0).sum(axis=1).max())
     if not most:
         return 0
@@ -63,7 +67,7 @@ def gap_capacity(missing: np.ndarray, partition: Partition) -> int:
     return capacity
 
 
-def split_columns(X: Float[Any, "n p"], partition: Partition, has_gaps: bool) -> Columns:
+def split_data(X: Float[Any, "n p"], partition: Partition, has_gaps: bool) -> ShardData:
     """The sweep's data. ``has_gaps`` says whether X may hold NaN."""
     xp = X.__array_namespace__()
     values, gap = partition.split(X), None
@@ -71,7 +75,7 @@ def split_columns(X: Float[Any, "n p"], partition: Partition, has_gaps: bool) ->
         missing = xp.isnan(values)
         order = xp.cumsum(missing.reshape(len(values), -1), axis=1, dtype=xp.int32).reshape(values.shape)
         values, gap = xp.where(missing, 0, values), xp.where(missing, order - 1, -1)
-    return Columns(values, (values**2).sum(axis=1), xp.asarray(partition.real, dtype=values.dtype), gap)
+    return ShardData(values, (values**2).sum(axis=1), xp.asarray(partition.mask, dtype=values.dtype), gap)
 
 
 def state_from_sites(
@@ -94,14 +98,13 @@ def state_from_sites(
         site_or_fixed("delta_rate", prior.delta_rate, (len(loadings),)),
         site_or_fixed("noise_rate", prior.noise_rate),
         xp.asarray(prior.min_noise_rate, dtype=dtype),
-        xp.asarray(prior.kind_probabilities, dtype=dtype),
+        xp.asarray(prior.mixture_weights, dtype=dtype),
         site_or_fixed("rho", rho),
         xp.asarray(len(loadings), dtype=xp.int32),
     )
     coefficients = partition.split(xp.concatenate([sites["mean"][None], loadings]))
-    return CovarianceState(
-        shared, Local(coefficients, partition.split(sites["noise_precision"], 1.0), own_scores)
-    )
+    local = Local(coefficients, partition.split(sites["noise_precision"], 1.0), own_scores)
+    return CovarianceState(shared, local)
 
 
 def sites_from_state(
@@ -125,7 +128,7 @@ def sites_from_state(
     if rho == "learn":
         sites["rho"] = shared.rho
     if local.scores is not None:
-        sites["shard_scores"] = xp.swapaxes(local.scores[: partition.real.any(axis=1).sum()], 1, 2)
+        sites["shard_scores"] = xp.swapaxes(local.scores[: partition.mask.any(axis=1).sum()], 1, 2)
     return sites
 
 
@@ -138,14 +141,7 @@ def enlarge(state: CovarianceState, size: int) -> CovarianceState:
         widths = [(0, extra * (index == axis)) for index in range(array.ndim)]
         return array.__array_namespace__().pad(array, widths, constant_values=value)
 
-    return CovarianceState(
-        shared._replace(
-            scores=pad(shared.scores, 0),
-            log_tau=pad(shared.log_tau, 0),
-            delta_rate=pad(shared.delta_rate, 0, 1),
-        ),
-        local._replace(
-            coefficients=pad(local.coefficients, 1),
-            scores=None if local.scores is None else pad(local.scores, 1),
-        ),
-    )
+    scores, log_tau, rates = pad(shared.scores, 0), pad(shared.log_tau, 0), pad(shared.delta_rate, 0, 1)
+    own_scores = None if local.scores is None else pad(local.scores, 1)
+    local = Local(pad(local.coefficients, 1), local.noise_precision, own_scores)
+    return CovarianceState(shared._replace(scores=scores, log_tau=log_tau, delta_rate=rates), local)

@@ -1,47 +1,34 @@
-"""The Gibbs sweep of the MGPS factor model, written for one shard among many.
+"""The Gibbs sweep of the MGPS factor model (Bhattacharya and Dunson 2011), written for one shard among many.
 
 The means are the loadings of a factor 0 whose scores are all one. The local precisions φ, each factor's
-kind of tails, and the missing values are drawn afresh in each sweep and then forgotten.
+mixture component, and the missing values are drawn afresh in each sweep and then forgotten.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
-from pfr_numpyro.core.low_rank import solve_scores
-from pfr_numpyro.core.pool import draw_pool
-from pfr_numpyro.core.random import draw_category, try_gamma
+from pfr_numpyro.core.random import try_gamma
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.covariance import coupling, shrinkage
+from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.covariance import shrinkage
 from pfr_numpyro.covariance.prior import CovariancePrior
-from pfr_numpyro.covariance.shards import Peers, over_shards
-from pfr_numpyro.covariance.state import Columns, CovarianceState, Local, Shared
+from pfr_numpyro.covariance.scores import draw_scores
+from pfr_numpyro.covariance.shards import Shard, over_shards
+from pfr_numpyro.covariance.state import CovarianceState, Local, ShardData
 
 SMALL_DRAW = 2**16
 SHEARS = 3
 ROTATION_ROUNDS = 8
 ADAPTATION_PROBABILITY = math.exp(-1)
 
-type RhoMode = Literal["one", "fixed", "learn"]
-
-
-class Noise(NamedTuple):
-    """A sweep's standard normals and uniforms, by use."""
-
-    normal: dict[str, Array]
-    uniform: dict[str, Array]
-
-
-def rho_mode(rho: float | str) -> RhoMode:
-    return "learn" if isinstance(rho, str) else "one" if rho == 1 else "fixed"
+type PriorPrecision = Float[Array, "k+1 width"]
 
 
 @dataclass(frozen=True)
@@ -50,8 +37,8 @@ class CovarianceSampler:
 
     Parameters
     ----------
-    rho_mode
-        Whether ρ is one, is fixed at the state's value, or is learned.
+    learn_rho
+        Whether ρ is drawn, or stays at the state's value. A state without shards' own scores has ρ = 1.
     gap_capacity
         An upper bound on the number of gaps in any shard.
     adapt_truncation
@@ -59,270 +46,186 @@ class CovarianceSampler:
     """
 
     prior: CovariancePrior
-    rho_mode: RhoMode = "one"
+    learn_rho: bool = False
     gap_capacity: int = 0
     adapt_truncation: bool = False
     mesh: Mesh | None = None
 
     def sweep(
-        self, key: PRNGKeyArray, state: CovarianceState, data: Columns, clock: Clock
+        self, key: PRNGKeyArray, state: CovarianceState, data: ShardData, clock: Clock
     ) -> CovarianceState:
-        def program(peers: Peers, common: tuple, own: tuple[Local, Columns]) -> tuple[Shared, Local]:
-            (key, shared, clock), (local, columns) = common, own
-            k, n = shared.scores.shape
-            noise = self._draw_noise(key, peers, k, n, len(columns.real))
-            shared, local = self._sweep_shard(peers, noise, shared, local, columns)
-            if self.adapt_truncation:
-                return self._adapt(peers, noise, shared, local, clock)
-            return shared, local
+        def program(shard: Shard, common: tuple, own: tuple[Local, ShardData]) -> CovarianceState:
+            (shared, clock), (local, data) = common, own
+            state = self._sweep_shard(shard, CovarianceState(shared, local), data)
+            return self._adapt(shard, state, clock) if self.adapt_truncation else state
 
         return CovarianceState(
-            *over_shards(program, (key, state.shared, clock), (state.local, data), self.mesh)
+            *over_shards(program, key, (state.shared, clock), (state.local, data), self.mesh)
         )
 
     def records_whole_draws(self, state: CovarianceState) -> bool:
         """Small draws are collected inside the compiled loop. Large ones leave it as snapshots."""
         return self.mesh is None and state.local.coefficients.size <= SMALL_DRAW
 
-    def record(self, state: CovarianceState, data: Columns) -> dict[str, Array]:
+    def record(self, state: CovarianceState, data: ShardData) -> dict[str, Array]:
         # A non-finite value anywhere reaches the scores within a sweep, and the runner then stops.
         scalars = {"rho": state.shared.rho, "score_power": (state.shared.scores**2).sum()}
         return scalars | (_kept(state.local) if self.records_whole_draws(state) else {})
 
-    def snapshot(self, state: CovarianceState, data: Columns) -> dict[str, Array]:
+    def snapshot(self, state: CovarianceState, data: ShardData) -> dict[str, Array]:
         return {} if self.records_whole_draws(state) else _kept(state.local)
 
-    def _draw_noise(self, key: PRNGKeyArray, peers: Peers, k: int, n: int, width: int) -> Noise:
-        """Every shard draws the same shared numbers, and its own local ones."""
-        shared_normal = {
-            "scores": (k, n),
-            "tau": (k,),
-            "rescale": (k,),
-            "shear": (SHEARS, k + 1),
-            "rho": (2,),
-        }
-        shared_normal |= {"delta_rate": (k,), "noise_rate": (), "new_factor": ()}
-        shared_uniform = {"kind": (3, k), "tau": (2, k), "rescale": (2, k), "delta_rate": (k,), "rho": ()}
-        shared_uniform |= {
-            "noise_rate": (2,),
-            "order": (2,),
-            "rotate": (ROTATION_ROUNDS, 2, k),
-            "adapt": (2,),
-        }
-        normal = {"loadings": (k + 1, width), "noise": (width,), "gaps": (self.gap_capacity,)}
-        uniform = {"phi": (2, k, width), "noise": (width,)}
-        if self.rho_mode != "one":
-            normal["own_scores"] = (k, n)
-        if not peers.axes:
-            return Noise(*draw_pool(key, normal | shared_normal, uniform | shared_uniform))
-        local = draw_pool(jax.random.fold_in(key, peers.index + 1), normal, uniform)
-        shared = draw_pool(jax.random.fold_in(key, 0), shared_normal, shared_uniform)
-        return Noise(local[0] | shared[0], local[1] | shared[1])
-
-    def _sweep_shard(
-        self, peers: Peers, noise: Noise, shared: Shared, local: Local, columns: Columns
-    ) -> tuple[Shared, Local]:
-        columns = _fill_gaps(noise, shared, local, columns)
-        has_factors = len(shared.log_tau) > 0
+    def _sweep_shard(self, shard: Shard, state: CovarianceState, data: ShardData) -> CovarianceState:
+        has_factors = len(state.shared.log_tau) > 0
+        data = _fill_gaps(shard.local_stream, state, data, self.gap_capacity)
         if has_factors:
-            shared, local = self._draw_scores(peers, noise, shared, local, columns)
-        normal, precision = self._draw_prior_precision(peers, noise, shared, local, columns)
-        local = _draw_columns(noise, shared, local, columns, precision)
+            state = draw_scores(shard, state, data, self.learn_rho)
+        is_normal, precision = self._draw_prior_precision(shard, state, data)
+        shared, local = state.shared, _draw_columns(shard.local_stream, state, data, precision)
         if self.prior.noise_rate is None:
-            count, total = peers.total((columns.real.sum(), columns.real @ local.noise_precision))
-            randomness = noise.normal["noise_rate"], noise.uniform["noise_rate"]
+            sums = shard.total((data.mask.sum(), data.mask @ local.noise_precision))
             rate = shrinkage.draw_noise_rate(
-                shared.noise_rate, count, total, shared.min_noise_rate, *randomness
+                shard.shared_stream, shared.noise_rate, shared.min_noise_rate, *sums
             )
             shared = shared._replace(noise_rate=rate)
-        if has_factors:
-            return self._move_factors(peers, noise, shared, local, columns, normal, precision)
-        return shared, local
-
-    def _draw_scores(
-        self, peers: Peers, noise: Noise, shared: Shared, local: Local, columns: Columns
-    ) -> tuple[Shared, Local]:
-        """ρ, the shared scores and the shard's own, in that order and with nothing between."""
-        weighted = local.coefficients[1:] * local.noise_precision
-        products = local.coefficients @ weighted.T
-        information, linear = products[1:], (columns.values @ weighted.T - products[0]).T
-        if self.rho_mode == "one":
-            information, linear = peers.total((information, linear))
-            scores = solve_scores(jnp.eye(len(linear)) + information, linear, noise.normal["scores"])
-            return shared._replace(scores=scores), local
-        rho = shared.rho
-        if self.rho_mode == "learn":
-            # Steps of many sizes, around the spread that this many scores leave to logit ρ.
-            size, direction = noise.normal["rho"]
-            step = 4 * jnp.exp(size) * direction / math.sqrt(linear.size)
-            rho, given = coupling.draw_rho(rho, information, linear, peers.total, step, noise.uniform["rho"])
-        else:
-            given = coupling.shared_conditional(rho, information, linear, peers.total)
-        scores = solve_scores(given.precision, given.linear, noise.normal["scores"])
-        own = coupling.draw_own_scores(rho, information, linear, scores, noise.normal["own_scores"])
-        return shared._replace(scores=scores, rho=rho), local._replace(scores=own)
+        state = CovarianceState(shared, local)
+        return self._move_factors(shard, state, data, is_normal, precision) if has_factors else state
 
     def _draw_prior_precision(
-        self, peers: Peers, noise: Noise, shared: Shared, local: Local, columns: Columns
-    ) -> tuple[Bool[Array, " k"], Float[Array, "k+1 width"]]:
-        """Which factors are normal, and then the prior precision of every coefficient."""
-        tau = jnp.exp(shared.log_tau)[:, None]
-        squares = tau * local.coefficients[1:] ** 2
-        kind = jnp.full(len(tau), shrinkage.STUDENT)
-        if self.prior.kind_probabilities[shrinkage.STUDENT] < 1:
-            log_prior = jnp.log(shared.kind_probabilities)[:, None]
-            log_likelihood = peers.total(shrinkage.kind_log_likelihoods(squares, columns.real))
-            kind = draw_category(log_prior + log_likelihood, noise.uniform["kind"])
-        precision = tau * shrinkage.draw_local_precisions(squares, kind, noise.uniform["phi"])
-        with_mean = jnp.pad(precision, ((1, 0), (0, 0)), constant_values=self.prior.mean_scale**-2)
-        return kind == shrinkage.NORMAL, with_mean
+        self, shard: Shard, state: CovarianceState, data: ShardData
+    ) -> tuple[Bool[Array, " k"], PriorPrecision]:
+        """Which factors have normal loadings, and then every coefficient's prior precision, φ_jh τ_h."""
+        tau = jnp.exp(state.shared.log_tau)[:, None]
+        squares = tau * state.local.coefficients[1:] ** 2
+        component = jnp.full(len(tau), shrinkage.STUDENT)
+        if self.prior.mixture_weights[shrinkage.STUDENT] < 1:
+            component = shrinkage.draw_components(shard, squares, data.mask, state.shared.mixture_weights)
+        precision = tau * shrinkage.draw_local_precisions(shard.local_stream, squares, component)
+        return component == shrinkage.NORMAL, _with_row_zero(precision, self.prior.mean_scale**-2)
 
     def _move_factors(
         self,
-        peers: Peers,
-        noise: Noise,
-        shared: Shared,
-        local: Local,
-        columns: Columns,
-        normal: Bool[Array, " k"],
-        precision: Float[Array, "k+1 width"],
-    ) -> tuple[Shared, Local]:
-        """Shear, draw τ, rotate, rescale, and draw the rates. The moves act on all scores together."""
-        k, n = shared.scores.shape
-        active, shapes = jnp.arange(k) < shared.truncation, jnp.array(self.prior.shapes(k))
+        shard: Shard,
+        state: CovarianceState,
+        data: ShardData,
+        is_normal: Array,
+        precision: PriorPrecision,
+    ) -> CovarianceState:
+        """Shear, draw τ, rotate, rescale, and draw δ's rates.
+
+        The moves keep the product of scores and loadings, so each targets their priors alone (Liu and
+        Sabatti 2000). ``score_map`` collects them, and is applied to the shared and own scores at the end.
+        """
+        (shared, local), stream, (k, n) = state, shard.shared_stream, state.shared.scores.shape
         # Shares of factor 0 that add up to a score of one in every shard.
-        scores = _with_constant(shared.scores, jnp.sqrt(shared.rho))
+        scores = _with_row_zero(shared.scores, jnp.sqrt(shared.rho))
         gram, score_count = scores @ scores.T, jnp.asarray(float(n))
         if local.scores is not None:
-            own, in_use = _with_constant(local.scores, jnp.sqrt(1 - shared.rho)), columns.real.max()
-            own_gram, shards = peers.total((in_use * own @ own.T, in_use))
-            gram, score_count = gram + own_gram, n * (1 + shards)
+            own, in_use = _with_row_zero(local.scores, jnp.sqrt(1 - shared.rho)), data.mask.max()
+            own_gram, n_shards = shard.total((in_use * own @ own.T, in_use))
+            gram, score_count = gram + own_gram, n * (1 + n_shards)
 
-        first_source, first_round = (noise.uniform["order"] * shared.truncation).astype(jnp.int32)
+        first_source, first_round = (stream.uniform(2) * shared.truncation).astype(jnp.int32)
         sources = 1 + (first_source + jnp.arange(min(SHEARS, k))) % shared.truncation
+        noise = stream.normal(len(sources), k + 1)
         coefficients, sheared = group_moves.shear_factors(
-            local.coefficients,
-            precision,
-            gram,
-            sources,
-            noise.normal["shear"],
-            shared.truncation + 1,
-            peers.total,
+            local.coefficients, precision, gram, sources, noise, shared.truncation + 1, shard.total
         )
         score_map = sheared[1:]
         gram = score_map @ gram @ score_map.T
 
-        def draw_log_ratios(use: str, count: Array, squares: Array, log_tau: Array) -> Array:
-            randomness = noise.normal[use], noise.uniform[use]
-            return shrinkage.draw_log_ratios(
-                count, squares, log_tau, shapes, shared.delta_rate, active, *randomness
-            )
-
-        count, squares = peers.total((columns.real.sum(), (precision * coefficients**2).sum(1)[1:]))
-        log_tau = shared.log_tau + draw_log_ratios("tau", count, squares, shared.log_tau)
+        p, squares = shard.total((data.mask.sum(), (precision * coefficients**2).sum(1)[1:]))
+        log_ratio = shrinkage.draw_log_ratios(stream, p, squares, shared, self.prior)
+        shared = shared._replace(log_tau=shared.log_tau + log_ratio)
 
         if self.prior.normal_probability and k > 1:
-            rounds = min(ROTATION_ROUNDS, k)
-            partners = group_moves.round_robin(first_round, rounds, shared.truncation, k)
+            partners = group_moves.round_robin(first_round, min(ROTATION_ROUNDS, k), shared.truncation, k)
+            uniforms = stream.uniform(len(partners), 2, k)
             loading_map, rotated = group_moves.rotate_factors(
-                log_tau, gram, normal, partners, noise.uniform["rotate"][:rounds]
+                shared.log_tau, gram, is_normal, partners, uniforms
             )
             coefficients = jnp.pad(loading_map, (1, 0)).at[0, 0].set(1) @ coefficients
             gram, score_map = rotated @ gram @ rotated.T, rotated @ score_map
 
-        log_ratio = draw_log_ratios("rescale", score_count, jnp.diagonal(gram), log_tau)
+        log_ratio = shrinkage.draw_log_ratios(stream, score_count, jnp.diagonal(gram), shared, self.prior)
         stretch = jnp.exp(log_ratio / 2)[:, None]
-        coefficients = coefficients / jnp.pad(stretch, ((1, 0), (0, 0)), constant_values=1)
-        score_map = stretch * score_map
+        coefficients, score_map = coefficients / _with_row_zero(stretch, 1.0), stretch * score_map
         # The cap keeps τ finite. It binds only on factors whose loadings are already lost in rounding.
-        log_tau = jnp.minimum(log_tau + log_ratio, math.log(jnp.finfo(log_tau.dtype).max) / 2)
+        log_tau = jnp.minimum(shared.log_tau + log_ratio, math.log(jnp.finfo(log_ratio.dtype).max) / 2)
+        shared = shared._replace(scores=score_map @ scores, log_tau=log_tau)
 
-        rates = shared.delta_rate
         if self.prior.delta_rate is None:
-            randomness = noise.normal["delta_rate"], noise.uniform["delta_rate"]
-            rates = jnp.where(active, shrinkage.draw_delta_rates(rates, log_tau, shapes, *randomness), rates)
-        return (
-            shared._replace(scores=score_map @ scores, log_tau=log_tau, delta_rate=rates),
-            Local(coefficients, local.noise_precision, None if local.scores is None else score_map @ own),
-        )
+            shared = shared._replace(delta_rate=shrinkage.draw_delta_rates(stream, shared, self.prior))
+        own_scores = None if local.scores is None else score_map @ own
+        return CovarianceState(shared, Local(coefficients, local.noise_precision, own_scores))
 
-    def _adapt(
-        self, peers: Peers, noise: Noise, shared: Shared, local: Local, clock: Clock
-    ) -> tuple[Shared, Local]:
-        """The published rule: now and then drop the redundant factors or, if there are none, add one."""
-        k, threshold = len(shared.log_tau), self.prior.redundancy_threshold or 0.0
-        needed = peers.total((abs(local.coefficients[1:]) >= threshold).sum(1)) > 0
-        chance, uniform = noise.uniform["adapt"]
-        now = clock.warming_up & (chance < ADAPTATION_PROBABILITY)
-        needed = jnp.where(
-            now, needed.at[0].set(needed[0] | ~needed.any()), jnp.arange(k) < shared.truncation
-        )
+    def _adapt(self, shard: Shard, state: CovarianceState, clock: Clock) -> CovarianceState:
+        """The published rule: now and then in warm-up, drop the redundant factors or, if none is, add one."""
+        (shared, local), stream, k = state, shard.shared_stream, len(state.shared.log_tau)
+        large = abs(local.coefficients[1:]) >= (self.prior.redundancy_threshold or 0.0)
+        needed = shard.total(large.sum(1)) > 0
+        now = clock.warming_up & (stream.uniform() < ADAPTATION_PROBABILITY)
+        needed = jnp.where(now, needed.at[0].set(needed[0] | ~needed.any()), shared.active)
         kept, order = needed.sum(dtype=jnp.int32), jnp.argsort(~needed, stable=True)
-        trial, success = try_gamma(self.prior.later_shape, noise.normal["new_factor"], uniform)
+        # A new factor's δ is drawn from its prior.
+        trial, success = try_gamma(self.prior.later_shape, stream.normal(), stream.uniform())
         adding = now & success & (kept == shared.truncation) & (kept < k)
         log_tau, rates = shared.log_tau[order], shared.delta_rate[order]
-        log_tau = jnp.where(
-            adding & (jnp.arange(k) == kept), log_tau[kept - 1] + jnp.log(trial / rates), log_tau
+        is_new = adding & (jnp.arange(k) == kept)
+        log_tau = jnp.where(is_new, log_tau[kept - 1] + jnp.log(trial / rates), log_tau)
+        shared = shared._replace(scores=shared.scores[order], log_tau=log_tau, delta_rate=rates)
+        coefficients = local.coefficients.at[1:].set((local.coefficients[1:] * needed[:, None])[order])
+        local = Local(
+            coefficients, local.noise_precision, None if local.scores is None else local.scores[order]
         )
-        loadings = (local.coefficients[1:] * needed[:, None])[order]
-        return (
-            shared._replace(
-                scores=shared.scores[order], log_tau=log_tau, delta_rate=rates, truncation=kept + adding
-            ),
-            Local(
-                local.coefficients.at[1:].set(loadings),
-                local.noise_precision,
-                None if local.scores is None else local.scores[order],
-            ),
-        )
+        return CovarianceState(shared._replace(truncation=kept + adding), local)
 
 
 def _kept(local: Local) -> dict[str, Array]:
     """Single precision is far finer than the Monte Carlo error, and halves the largest array."""
-    coefficients, noise_variance = local.coefficients.astype(jnp.float32), 1 / local.noise_precision
-    return {
-        "loadings": coefficients[:, 1:],
-        "mean": coefficients[:, 0],
-        "noise_variance": noise_variance.astype(jnp.float32),
-    }
-
-
-def _with_constant(scores: Float[Array, "k n"], constant: Array | float) -> Float[Array, "k+1 n"]:
-    return jnp.pad(scores, ((1, 0), (0, 0)), constant_values=constant)
-
-
-def _design(shared: Shared, local: Local) -> Float[Array, "k+1 n"]:
-    """The scores that multiply this shard's coefficients."""
-    if local.scores is None:
-        return _with_constant(shared.scores, 1.0)
-    return _with_constant(jnp.sqrt(shared.rho) * shared.scores + jnp.sqrt(1 - shared.rho) * local.scores, 1.0)
-
-
-def _fill_gaps(noise: Noise, shared: Shared, local: Local, columns: Columns) -> Columns:
-    if columns.gap is None:
-        return columns
-    errors = noise.normal["gaps"][jnp.maximum(columns.gap, 0)] * jax.lax.rsqrt(local.noise_precision)
-    values = jnp.where(
-        columns.gap < 0, columns.values, _design(shared, local).T @ local.coefficients + errors
+    coefficients, noise = (
+        array.astype(jnp.float32) for array in (local.coefficients, 1 / local.noise_precision)
     )
-    return Columns(values, (values**2).sum(0), columns.real, None)
+    return {"loadings": coefficients[:, 1:], "mean": coefficients[:, 0], "noise_variance": noise}
+
+
+def _with_row_zero(rows: Float[Array, "k m"], constant: Array | float) -> Float[Array, "k+1 m"]:
+    return jnp.pad(rows, ((1, 0), (0, 0)), constant_values=constant)
+
+
+def _design(state: CovarianceState) -> Float[Array, "k+1 n"]:
+    """The scores that multiply this shard's coefficients."""
+    scores, rho, own = state.shared.scores, state.shared.rho, state.local.scores
+    return _with_row_zero(scores if own is None else jnp.sqrt(rho) * scores + jnp.sqrt(1 - rho) * own, 1.0)
+
+
+def _fill_gaps(stream: Stream, state: CovarianceState, data: ShardData, capacity: int) -> ShardData:
+    """Each missing x_ij from its likelihood, N(μ_j + Λ_j f_i, Ω_jj)."""
+    if data.gap is None:
+        return data
+    errors = stream.normal(capacity)[jnp.maximum(data.gap, 0)] * lax.rsqrt(state.local.noise_precision)
+    values = jnp.where(data.gap < 0, data.values, _design(state).T @ state.local.coefficients + errors)
+    return ShardData(values, (values**2).sum(0), data.mask, None)
 
 
 def _draw_columns(
-    noise: Noise, shared: Shared, local: Local, columns: Columns, prior_precision: Float[Array, "k+1 width"]
+    stream: Stream, state: CovarianceState, data: ShardData, prior_precision: PriorPrecision
 ) -> Local:
-    """Each column's coefficients, and then its noise precision, from one pass over the data."""
-    design = _design(shared, local)
-    gram, cross = design @ design.T, design @ columns.values
+    """Each column's coefficients, and then its noise precision, from one pass over the data.
+
+    Both are conjugate. Given the other factors, Λ_jh is normal with precision φ_jh τ_h + Σ_i f_ih² / Ω_jj,
+    and 1/Ω_jj ~ Gamma(1 + n/2, ``noise_rate`` + half the residual sum of squares).
+    """
+    (shared, local), design, (n, width) = state, _design(state), data.values.shape
+    gram, cross, noise = design @ design.T, design @ data.values, stream.normal(len(design), width)
 
     def redraw(factor: Array, current: Array, precision: Array, linear: Array, _: None) -> tuple[Array, None]:
-        new = draw_normal(precision + prior_precision[factor], linear, noise.normal["loadings"][factor])
-        return new * columns.real, None
+        return draw_normal(precision + prior_precision[factor], linear, noise[factor]) * data.mask, None
 
     coefficients, _ = scan_factors(
         redraw, local.coefficients, gram, cross, local.noise_precision, None, shared.truncation + 1
     )
-    residual = jnp.maximum(columns.squares + (coefficients * (gram @ coefficients - 2 * cross)).sum(0), 0)
-    trial, success = try_gamma(1 + design.shape[1] / 2, noise.normal["noise"], noise.uniform["noise"])
+    residual = jnp.maximum(data.squares + (coefficients * (gram @ coefficients - 2 * cross)).sum(0), 0)
+    trial, success = try_gamma(1 + n / 2, stream.normal(width), stream.uniform(width))
     precision = jnp.where(success, trial / (shared.noise_rate + residual / 2), local.noise_precision)
     return local._replace(coefficients=coefficients, noise_precision=precision)

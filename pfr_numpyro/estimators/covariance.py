@@ -12,16 +12,21 @@ from jaxtyping import Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from pfr_numpyro.covariance.chains import CovarianceJob, CovarianceRunner
+from pfr_numpyro.covariance.chains import CovarianceRunner, RunSettings
 from pfr_numpyro.covariance.factors import AlignedFactors, count_each_draw
-from pfr_numpyro.covariance.map import find_mode
+from pfr_numpyro.covariance.map import ModeSearch
 from pfr_numpyro.covariance.posterior import CovariancePosterior, RegressionDraws
 from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.estimators.base import BayesianEstimator, require_count
 from pfr_numpyro.estimators.column_names import find_in_matrix
-from pfr_numpyro.estimators.covariance_fit import checked_scaling, combine_draws, sample_posterior
+from pfr_numpyro.estimators.covariance_fit import (
+    PreparedFit,
+    checked_scaling,
+    combine_draws,
+    sample_posterior,
+)
 from pfr_numpyro.estimators.inputs import Table, read_table
-from pfr_numpyro.run.convergence import Attempt, longer_run, warn_if_unconverged
+from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import summarize
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.runner import numerics
@@ -122,33 +127,33 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         if not _is_number(self.max_draws_gib, math.ulp(0), 2**30):
             raise ValueError(f"max_draws_gib must be a positive number, not {self.max_draws_gib!r}.")
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored."""
+    def _prepare(self, X: Any, y: Any = None) -> PreparedFit:
+        """All of ``fit``'s checks and set-up, without sampling."""
         self._check_settings()
         prior, table = CovariancePrior.resolve(self.prior), read_table(X, min_rows=2)
         scaling = checked_scaling(table, self.standardize)
+        scaled = scaling.apply(table.values)
         n_factors = None if isinstance(self.n_factors, str) else int(self.n_factors)
         if self.method == "map":
-            with numerics(self.dtype):
-                mode = find_mode(scaling.apply(table.values), prior, n_factors)
-            return self._finish(combine_draws(mode, table, scaling), table, prior)
-        job = CovarianceJob(
-            prior=prior,
-            n_factors=n_factors,
-            n_shards=int(self.n_shards),
-            rho=self.rho if isinstance(self.rho, str) else float(self.rho),
-            num_chains=self.num_chains,
-            num_warmup=self.num_warmup,
-            num_samples=self.num_samples,
-            max_draw_bytes=self.max_draws_gib * 2**30,
-            dtype=self.dtype,
-            progress_bar=self.progress_bar,
-        )
+            return PreparedFit(table, scaling, ModeSearch(scaled, prior, n_factors))
+        rho = self.rho if isinstance(self.rho, str) else float(self.rho)
+        settings = RunSettings._make(getattr(self, name) for name in RunSettings._fields)
+        settings = settings._replace(prior=prior, n_factors=n_factors, n_shards=int(self.n_shards), rho=rho)
         with numerics(self.dtype):
-            runner = CovarianceRunner(scaling.apply(table.values), job, self._seed())
-            attempt = sample_posterior(runner, self.thinning, table, scaling)
-        self._finish(attempt.draws, table, prior)
-        warn_if_unconverged(attempt, self._remedy(attempt))
+            return PreparedFit(table, scaling, CovarianceRunner(scaled, settings, self._seed()))
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored."""
+        table, scaling, method = self._prepare(X)
+        with numerics(self.dtype):
+            if isinstance(method, ModeSearch):
+                return self._finish(combine_draws(method.run(), table, scaling), table, method.prior)
+            attempt = sample_posterior(method, self.thinning, table, scaling)
+        self._finish(attempt.draws, table, method.prior)
+        remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
+        if (kept := attempt.shape[1]) < self.num_samples:
+            remedy = f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
+        warn_if_unconverged(attempt, remedy)
         return self
 
     def _finish(self, posterior: CovariancePosterior, table: Table, prior: CovariancePrior) -> Self:
@@ -158,11 +163,6 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
             counts = count_each_draw(posterior, len(table.values), prior.redundancy_threshold)
         posterior.tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
         return self._adopt(posterior.tree, table.columns)
-
-    def _remedy(self, attempt: Attempt[CovariancePosterior]) -> str:
-        if (kept := attempt.shape[1]) < self.num_samples:
-            return f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
-        return longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.posterior_ = CovariancePosterior(idata)
@@ -239,7 +239,9 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def loadings_(self) -> pd.DataFrame:
         """Mean loadings in the data's units, aligned across draws and chains, and rotated by varimax."""
         names = self.get_feature_names_out()
-        return pd.DataFrame((self._factors.mean_model.loadings * self.posterior_.scale).T, self._labels, names)
+        return pd.DataFrame(
+            (self._factors.mean_model.loadings * self.posterior_.scale).T, self._labels, names
+        )
 
     def loading_draws(self) -> Float[np.ndarray, "chain draw p k"]:
         """The aligned draws, whose mean is ``loadings_``."""

@@ -3,27 +3,42 @@
 import dataclasses
 import hashlib
 import json
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float, Int
 
 from pfr_numpyro.covariance.chains import CovarianceRunner, ShardDraws
-from pfr_numpyro.covariance.combiner import combine_shards, shard_tree
+from pfr_numpyro.covariance.combiner import interleave, posterior_tree
 from pfr_numpyro.covariance.factors import signal_entries
+from pfr_numpyro.covariance.map import ModeSearch
 from pfr_numpyro.covariance.posterior import CovariancePosterior
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
 from pfr_numpyro.run.convergence import Attempt, sample_until_converged
 from pfr_numpyro.run.diagnostics import mixing
+from pfr_numpyro.run.stores import Job
 
 # A variance is the square of a scale, and must itself be a normal floating-point number.
 SCALE_RANGE = (1e-150, 1e150)
 # What thinning="auto" starts with, and what it moves to for a table that is small enough.
 FIRST_THINNING, SECOND_THINNING = 2, 10
 SMALL_TABLE = 250_000
+
+
+class PreparedFit(NamedTuple):
+    """A fit that is checked and set up, and has drawn nothing."""
+
+    table: Table
+    scaling: Scaling
+    method: CovarianceRunner | ModeSearch
+
+    @property
+    def job(self) -> Job | None:
+        """The first run of the chains. A search for the mode has none."""
+        return self.method.job if isinstance(self.method, CovarianceRunner) else None
 
 
 def checked_scaling(table: Table, standardize: bool) -> Scaling:
@@ -36,49 +51,37 @@ def checked_scaling(table: Table, standardize: bool) -> Scaling:
         raise ValueError("Every column of X is constant, so there is no covariance to estimate.")
     extreme = (scaling.scale < SCALE_RANGE[0]) | (scaling.scale > SCALE_RANGE[1])
     if extreme.any():
-        raise ValueError(
-            f"The variance of column {name_some(table.labels[extreme])} is beyond floating point. "
-            "Change its units."
-        )
+        names = name_some(table.labels[extreme])
+        raise ValueError(f"The variance of column {names} is beyond floating point. Change its units.")
     return scaling
 
 
 def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> CovariancePosterior:
-    """Label each shard's draws, add the constant columns, combine, and diagnose."""
-    labels, varying = coordinate(table.labels), np.flatnonzero(scaling.varies)
-    complete = ~np.isnan(table.values).any(axis=0)
+    """Put the shards' draws in X's order, with zeros for its constant columns, and diagnose them."""
+    varying, constant = np.flatnonzero(scaling.varies), np.flatnonzero(~scaling.varies)
+    positions = [varying[columns[columns >= 0]] for columns in draws.partition.columns]
+    shard = np.full(len(scaling.varies), -1)
+    for label, position in enumerate(positions):
+        shard[position] = label
+
+    def in_order(array: np.ndarray) -> np.ndarray:
+        parts = [array[:, :, label, ..., : len(position)] for label, position in enumerate(positions)]
+        if not len(constant):
+            return interleave(parts, positions)
+        zeros = np.zeros((*parts[0].shape[:-1], len(constant)), array.dtype)
+        return interleave([*parts, zeros], [*positions, constant])
+
+    columns = {"position": np.arange(len(shard)), "shard": shard, "feature": coordinate(table.labels)}
+    columns |= {"center": scaling.center, "scale": scaling.scale, "complete": ~np.isnan(table.values).any(0)}
+    loadings, mean, noise = map(in_order, (draws.loadings, draws.mean, draws.noise_variance))
+    tree = posterior_tree(loadings, mean, noise, np.array(draws.rho, float), columns)
     run = hashlib.sha256(draws.noise_variance[:, -1].tobytes()).hexdigest()[:16]
-
-    def tree(
-        shard: int,
-        position: Int[np.ndarray, " width"],
-        loadings: Float[np.ndarray, "chain draw k width"],
-        mean: Float[np.ndarray, "chain draw width"],
-        noise: Float[np.ndarray, "chain draw width"],
-    ) -> xr.DataTree:
-        facts = {"position": position, "shard": np.full(len(position), shard), "feature": labels[position]}
-        facts |= {"center": scaling.center[position], "scale": scaling.scale[position]}
-        result = shard_tree(
-            loadings, mean, noise, np.array(draws.rho, float), facts | {"complete": complete[position]}
-        )
-        result["posterior"].attrs = {"run": run, "n_features": len(labels)}
-        return result
-
-    arrays = (draws.loadings, draws.mean, draws.noise_variance)
-    trees = [
-        tree(shard, varying[columns[:size]], *(array[:, :, shard, ..., :size] for array in arrays))
-        for shard, (columns, size) in enumerate(
-            zip(draws.partition.columns, draws.partition.real.sum(axis=1), strict=True)
-        )
-        if size
-    ]
-    constant = np.flatnonzero(~scaling.varies)
-    if len(constant):
-        zeros = (np.zeros((*array[:, :, 0].shape[:-1], len(constant)), array.dtype) for array in arrays)
-        trees.append(tree(-1, constant, *zeros))
-    posterior = combine_shards(trees)
-    posterior.tree["diagnostics"] = _diagnostics(posterior)
-    posterior.tree["diagnostics"].attrs["prior"] = json.dumps(dataclasses.asdict(draws.prior))
+    tree["posterior"].attrs = {"run": run, "n_features": len(shard)}
+    posterior = CovariancePosterior(tree)
+    rows, cols = signal_entries(posterior)
+    found = {"row": rows, "col": cols, **mixing(posterior.entry_draws(rows, cols))._asdict()}
+    attrs = {"prior": json.dumps(dataclasses.asdict(draws.prior))}
+    tree["diagnostics"] = xr.Dataset({name: ("entry", values) for name, values in found.items()}, attrs=attrs)
     return posterior
 
 
@@ -106,11 +109,3 @@ def worst_tenth(tree: xr.DataTree) -> pd.DataFrame:
     found = tree["diagnostics"].to_dataset().to_dataframe()
     columns = {"r_hat": found["r_hat"].quantile(0.9), "ess": found["ess"].quantile(0.1)}
     return pd.DataFrame(columns, index=["the worst tenth of the entries with signal"])
-
-
-def _diagnostics(posterior: CovariancePosterior) -> xr.Dataset:
-    """R-hat and ESS of the entries that carry signal."""
-    rows, cols = signal_entries(posterior)
-    draws: Float[np.ndarray, "chain draw entry"] = posterior.entry_draws(rows, cols)
-    columns = {"row": rows, "col": cols, **mixing(draws)._asdict()}
-    return xr.Dataset({name: ("entry", values) for name, values in columns.items()})

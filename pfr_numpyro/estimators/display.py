@@ -22,9 +22,9 @@ def strongest_predictors(model: Any, count: int) -> Int[np.ndarray, " count"]:
 
 
 def summary_html(model: Any) -> str:
-    """A few facts and a table of five rows, whatever the number of columns. All text is escaped."""
-    facts, caption, table = _covariance(model) if hasattr(model, "posterior_") else _regression(model)
-    lines = "".join(f"<li>{escape(fact)}</li>" for fact in facts)
+    """A short list and a table of five rows, whatever the number of columns. All text is escaped."""
+    lines, caption, table = _covariance(model) if hasattr(model, "posterior_") else _regression(model)
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
     numbers = table.to_html(
         float_format="{:.3g}".format,
         formatters={"ess": "{:.0f}".format, "r_hat": "{:.2f}".format},
@@ -34,7 +34,7 @@ def summary_html(model: Any) -> str:
     # The classes keep Jupyter from typesetting labels that hold dollar signs.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><strong>{escape(type(model).__name__)}</strong>'
-        f"<ul>{lines}</ul><p>{escape(caption)}</p>{numbers}</div>"
+        f"<ul>{items}</ul><p>{escape(caption)}</p>{numbers}</div>"
     )
 
 
@@ -43,12 +43,12 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     rows = model.idata_["observed_data"].sizes["sample"]
     sparse = hasattr(model, "inclusion_probability_")
     divided = sparse and model.chain_agreement()["disagree"].any()
-    facts = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
+    lines = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
     if "residual_sd" in posterior:
-        facts.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
+        lines.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:
         first, second = model.classes_
-        facts.append(f"A positive coefficient favours {second} over {first}")
+        lines.append(f"A positive coefficient favours {second} over {first}")
     top = strongest_predictors(model, ROWS)
     table = summarize(posterior["beta"].values[..., top], model._labels[top], PROB)
     if sparse:
@@ -57,34 +57,34 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
             int((probability[predictor] > 0.5).sum())
             for probability in (model.inclusion_probability_, model.direct_inclusion_probability_)
         )
-        facts.append(f"Predictors more likely in than out: {included:,}; with a direct effect: {direct:,}")
+        lines.append(f"Predictors more likely in than out: {included:,}; with a direct effect: {direct:,}")
         table["inclusion"] = model.inclusion_probability_[top]
-    return facts, f"The strongest coefficients, with {PROB:.0%} intervals:", table
+    return lines, f"The strongest coefficients, with {PROB:.0%} intervals:", table
 
 
 def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     posterior, found = model.posterior_, model.idata_["diagnostics"].to_dataset().to_dataframe()
     shards = posterior.shard.max() + 1
-    facts = [_size(model) + (f"; {shards} shards, ρ = {posterior.rho.mean():.2g}" if shards > 1 else "")]
+    lines = [_size(model) + (f"; {shards} shards, ρ = {posterior.rho.mean():.2g}" if shards > 1 else "")]
     sampled = len(posterior.rho) > 1
     if sampled:
-        facts.append(_run(model, worst_tenth(model.idata_), "worst tenth of entries"))
-        facts.append(f"The number of factors has probability {model.n_factors_probability_.max():.2f}")
+        lines.append(_run(model, worst_tenth(model.idata_), "worst tenth of entries"))
+        lines.append(f"The number of factors has probability {model.n_factors_probability_.max():.2f}")
     else:
-        facts.append("One point estimate, without intervals")
+        lines.append("One point estimate, without intervals")
     explained = 1 - posterior.scaled_mean_noise.sum() / posterior.scaled_variances.sum()
-    facts.append(f"The factors explain {explained:.0%} of the variance")
+    lines.append(f"The factors explain {explained:.0%} of the variance")
     rows, cols = found.loc[found["row"] != found["col"], ["row", "col"]].to_numpy().T
     if not len(rows):
-        return facts, "No correlation stands out.", pd.DataFrame()
+        return lines, "No correlation stands out.", pd.DataFrame()
     draws = posterior.correlation_draws(rows, cols)
     top = np.argsort(-np.abs(draws.mean(axis=(0, 1))), kind="stable")[:ROWS]
     labels = model._labels.to_flat_index()
     pairs = pd.Index([f"{labels[row]}, {labels[col]}" for row, col in zip(rows[top], cols[top], strict=True)])
     table = summarize(draws[..., top], pairs, PROB)
     if not sampled:
-        return facts, "Some strong correlations:", table[["mean"]].rename(columns={"mean": "estimate"})
-    return facts, f"Some strong correlations, with {PROB:.0%} intervals:", table
+        return lines, "Some strong correlations:", table[["mean"]].rename(columns={"mean": "estimate"})
+    return lines, f"Some strong correlations, with {PROB:.0%} intervals:", table
 
 
 def _size(model: Any) -> str:

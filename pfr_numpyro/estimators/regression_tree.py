@@ -81,7 +81,8 @@ def factor_groups(
             coords | {"snapshot": np.array(schedule.snapshot_draws)},
         ),
         "factor_model": xr.Dataset(
-            {name: (dims[name], value) for name, value in zip(STORED, means, strict=True)} | {"held_out": distances},
+            {name: (dims[name], value) for name, value in zip(STORED, means, strict=True)}
+            | {"held_out": distances},
             coords | {"factor": np.arange(len(loadings)), "distance": ["score", "residual"]},
         ),
     }

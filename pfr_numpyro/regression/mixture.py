@@ -26,24 +26,25 @@ class NormalMixture(NamedTuple):
         """The root of the distribution function.
 
         Most mixtures are so near to normal that Halley's method, from the normal's quantile, needs two
-        steps. Rows that it has not settled go to a slower method that cannot fail.
+        steps. Rows that it has not solved go to ``find_root``, which cannot fail.
+        On its own that makes ``predict_interval`` 1.5 to 2.7 times as slow.
         """
-        values, rows, left = self.mean() + ndtri(level) * self.std(), np.arange(len(self.means)), self
+        values, rows, rest = self.mean() + ndtri(level) * self.std(), np.arange(len(self.means)), self
         with np.errstate(all="ignore"):
             for _ in range(HALLEY_STEPS):
-                z = (values[rows, None] - left.means) / left.sds
+                z = (values[rows, None] - rest.means) / rest.sds
                 excess = ndtr(z).mean(axis=1) - level
-                unsettled = ~(np.abs(excess) <= TOLERANCE)
-                if not unsettled.all():
-                    rows, z, excess = rows[unsettled], z[unsettled], excess[unsettled]
-                    left = NormalMixture(left.means[unsettled], left.sds[unsettled])
+                unsolved = ~(np.abs(excess) <= TOLERANCE)
+                if not unsolved.all():
+                    rows, z, excess = rows[unsolved], z[unsolved], excess[unsolved]
+                    rest = NormalMixture(rest.means[unsolved], rest.sds[unsolved])
                 if not len(rows):
                     return values
-                densities = np.exp(-(z**2) / 2) / left.sds
+                densities = np.exp(-(z**2) / 2) / rest.sds
                 slope = densities.mean(axis=1) / np.sqrt(2 * np.pi)
-                bend = -np.vecdot(densities, z / left.sds) / densities.sum(axis=1)
-                values[rows] -= excess / (slope - excess * bend / 2)
-        values[rows] = left._bracketed_quantile(level)
+                curvature = -np.vecdot(densities, z / rest.sds) / densities.sum(axis=1)
+                values[rows] -= excess / (slope - excess * curvature / 2)
+        values[rows] = rest._bracketed_quantile(level)
         return values
 
     def _bracketed_quantile(self, level: float) -> Float[np.ndarray, " row"]:
@@ -62,9 +63,9 @@ class NormalMixture(NamedTuple):
         # A draw's lesser tail gives both of its probabilities. Only rows that underflow need logarithms.
         lesser, positive = ndtr(-np.abs(z)), z > 0
         sums = np.column_stack([np.abs(side - lesser).sum(axis=1) for side in (~positive, positive)])
-        logs, remote = np.log(np.maximum(sums, LEAST_SUM)), (sums < LEAST_SUM).any(axis=1)
-        if remote.any():
-            logs[remote] = np.column_stack(
-                [logsumexp(log_ndtr(sign * z[remote]), axis=1) for sign in (-1, 1)]
+        logs, underflow = np.log(np.maximum(sums, LEAST_SUM)), (sums < LEAST_SUM).any(axis=1)
+        if underflow.any():
+            logs[underflow] = np.column_stack(
+                [logsumexp(log_ndtr(sign * z[underflow]), axis=1) for sign in (-1, 1)]
             )
         return logs - np.log(z.shape[1])

@@ -17,7 +17,8 @@ import tempfile
 import threading
 import time
 import zipfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,21 +28,26 @@ from jax.experimental import multihost_utils
 
 from pfr_numpyro.files import atomic_path
 from pfr_numpyro.run.mesh import fetch
-from pfr_numpyro.run.stores import Draws, Job, Key, size_in_bytes, storing
+from pfr_numpyro.run.stores import Draws, Job, Key, Store, size_in_bytes, store_factory
 
 log = logging.getLogger(__name__)
 
 SLAB_BYTES = 2**26
 
 
-def checkpoints(folder: Path, seconds: float) -> AbstractContextManager[None]:
+@contextmanager
+def checkpoints(folder: Path, seconds: float) -> Iterator[None]:
     """Within the block, each run in turn saves to its own subfolder, and resumes from what is there.
 
     Entering the block again and repeating the same fit therefore finishes it. States are saved about
     ``seconds`` apart, and when a run ends or is cancelled. The caller must see that the data are unchanged.
     """
     numbers = itertools.count()
-    return storing(lambda job: DiskStore(job, folder / f"run-{next(numbers)}", seconds))
+    token = store_factory.set(lambda job: DiskStore(job, folder / f"run-{next(numbers)}", seconds))
+    try:
+        yield
+    finally:
+        store_factory.reset(token)
 
 
 def has_progress(folder: Path) -> bool:
@@ -72,24 +78,24 @@ class ArrayFile:
         return np.asarray(np.memmap(self.file, self.like.dtype, "r", shape=self.like.shape))
 
 
-class DiskStore:
+class DiskStore(Store):
     """Across hosts only process 0 keeps checkpoints, and on resuming it hands them to the others."""
 
     def __init__(self, job: Job, folder: Path, seconds: float) -> None:
         self.job, self.folder, self.seconds = job, folder, seconds
-        self.leads = jax.process_index() == 0
+        self.is_primary = jax.process_index() == 0
         self.spans_hosts = job.layout is not None and jax.process_count() > 1
         self._saved_at: dict[range, float] = {}
         self._files: dict[Key, ArrayFile] = {}
-        if self.leads:
+        if self.is_primary:
             self._prepare_folder()
         for key, like in job.kept.items():
-            file = self._array_path(key).open("r+b") if self.leads else _nameless_file(like)
+            file = self._array_path(key).open("r+b") if self.is_primary else _nameless_file(like)
             self._files[key] = ArrayFile(file, like)
 
     def resume(self, group: range, state: Any) -> tuple[int, Any]:
         done = 0
-        if self.leads and self._state_path(group).exists():
+        if self.is_primary and self._state_path(group).exists():
             done, state = self._read_state(group, state)
         if self.spans_hosts:
             done, state = self._hand_over(group, done, state)
@@ -107,7 +113,7 @@ class DiskStore:
             due, stop = multihost_utils.process_allgather(np.array([due, stop])).any(axis=0)
         if due or stop or last:
             leaves = jax.tree.leaves(fetch(state))
-            if self.leads:
+            if self.is_primary:
                 self._save(group, done, leaves)
             self._saved_at[group] = time.monotonic()
         if (due or stop) and not last:
@@ -176,7 +182,7 @@ class DiskStore:
             slab = max(1, SLAB_BYTES // max(1, stored.draw_bytes))
             for start in range(0, len(draws) if draws.size else 0, slab):
                 values = multihost_utils.broadcast_one_to_all(draws[start : start + slab])
-                if not self.leads:
+                if not self.is_primary:
                     stored.write(chain, start, values)
         shared = multihost_utils.broadcast_one_to_all(state)
         return done, jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), shared, state)

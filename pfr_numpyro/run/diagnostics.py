@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from joblib import cpu_count
-from scipy import fft, special
+from scipy import fft, special, stats
 
 BLOCK = 32
 MIN_DRAWS = 8
@@ -84,11 +84,12 @@ def _by_quantity(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.nd
 
 def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.ndarray, "2 quantity"]:
     chains, n = 2 * len(draws), draws.shape[1] // 2
-    z, varies = _normal_scores(_by_quantity(np.concatenate([draws[:, :n], draws[:, -n:]])))
-    z, total = z.reshape(len(z), chains, n), chains * n
+    halves = _by_quantity(np.concatenate([draws[:, :n], draws[:, -n:]]))
+    z, total = _normal_scores(halves).reshape(-1, chains, n), chains * n
     means = z.mean(-1)
     z -= means[..., None]
     size = fft.next_fast_len(2 * n, real=True)
+    # The power spectrum, summed over chains, from the real and imaginary parts side by side.
     parts = fft.rfft(z, size).view(np.float32)
     squares = np.einsum("qcf,qcf->qf", parts, parts)
     autocovariance = fft.irfft(squares[:, ::2] + squares[:, 1::2], size)[:, :n] / total
@@ -97,35 +98,18 @@ def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.n
     with np.errstate(divide="ignore", invalid="ignore"):
         time = _autocorrelation_time(1 - (within[:, None] - autocovariance) / pooled[:, None])
         result = np.array([np.sqrt(pooled / within), total / np.maximum(time, 1 / np.log10(total))])
-    return np.where(varies, result, np.nan)
+    return np.where(np.ptp(halves, axis=1) > 0, result, np.nan)
 
 
-def _normal_scores(
-    values: Float[np.ndarray, "quantity draw"],
-) -> tuple[Float[np.ndarray, "quantity draw"], Bool[np.ndarray, " quantity"]]:
-    """The normal quantiles of the values' ranks, and which quantities vary. Ties share their mean rank.
-
-    Each value becomes an integer in the same order, whose last bits give way to its position. Sorting
-    those is several times faster than an argsort. Values that agree to ten digits or so then tie.
-    """
-    size = values.shape[1]
-    last_bits = (1 << (size - 1).bit_length()) - 1
-    keys = np.add(values, 0.0, dtype=float).view(np.int64)  # the sum turns -0.0 into 0.0
-    keys ^= (keys >> 63) & np.iinfo(np.int64).max
-    keys &= ~last_bits
-    keys |= np.arange(size)
-    keys.sort(axis=1)
-    order = keys & last_bits
-    keys ^= order
-    by_half_rank = _half_rank_scores(size)
-    scores, tied = np.empty(values.shape, np.float32), keys[:, 1:] == keys[:, :-1]
-    for row, ties, places in zip(scores, tied, order, strict=True):
-        if ties.any():
-            edges = np.flatnonzero(np.concatenate([[True], ~ties, [True]]))
-            row[places] = by_half_rank[edges[:-1] + edges[1:] - 1].repeat(edges[1:] - edges[:-1])
-        else:
-            row[places] = by_half_rank[::2]
-    return scores, keys[:, 0] != keys[:, -1]
+def _normal_scores(values: Float[np.ndarray, "quantity draw"]) -> Float[np.ndarray, "quantity draw"]:
+    """The normal quantile of each value's rank in its row. Ties share their mean rank."""
+    order, by_half_rank = values.argsort(axis=1), _half_rank_scores(values.shape[1])
+    scores = np.empty(values.shape, np.float32)
+    np.put_along_axis(scores, order, by_half_rank[::2], axis=1)
+    tied = (np.diff(np.take_along_axis(values, order, axis=1)) == 0).any(axis=1)
+    if tied.any():
+        scores[tied] = by_half_rank[(2 * stats.rankdata(values[tied], axis=1)).astype(int) - 2]
+    return scores
 
 
 @lru_cache(maxsize=1)
@@ -133,8 +117,8 @@ def _half_rank_scores(size: int) -> Float[np.ndarray, " 2*size-1"]:
     return special.ndtri((np.arange(2 * size - 1) / 2 + 5 / 8) / (size + 1 / 4)).astype(np.float32)
 
 
-def _autocorrelation_time(rho: Float[np.ndarray, "quantity lag"]) -> Float[np.ndarray, " quantity"]:
-    """Geyer's initial monotone sequence estimate."""
-    rho[:, 0] = 1
-    pairs = rho[:, : rho.shape[1] // 2 * 2].reshape(len(rho), -1, 2).sum(-1)
+def _autocorrelation_time(acf: Float[np.ndarray, "quantity lag"]) -> Float[np.ndarray, " quantity"]:
+    """Geyer's initial monotone sequence estimate, from the autocorrelation function."""
+    acf[:, 0] = 1
+    pairs = acf[:, : acf.shape[1] // 2 * 2].reshape(len(acf), -1, 2).sum(-1)
     return 2 * np.maximum(np.minimum.accumulate(pairs, axis=1), 0).sum(1) - 1

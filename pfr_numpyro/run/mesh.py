@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from pfr_numpyro.covariance.shards import DEVICE_AXIS
+DEVICE_AXIS = "device"
 
 
 class Layout(NamedTuple):

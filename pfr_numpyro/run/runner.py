@@ -25,7 +25,7 @@ from pfr_numpyro.core.sampler import Clock, Sampler
 from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.run.mesh import Layout, fetch
 from pfr_numpyro.run.schedule import CHUNK_DRAWS, Chunk, Schedule
-from pfr_numpyro.run.stores import Job, Store, open_store
+from pfr_numpyro.run.stores import Job, Store, store_factory
 
 # In a notebook without widgets, tqdm falls back to a bar of text, and warns of it on import.
 with warnings.catch_warnings(action="ignore", category=TqdmWarning):
@@ -104,8 +104,8 @@ def make_job(
     keys = seed.generate_state(2 * len(chains)).reshape(-1, 2)
     counts = {"draws": schedule.num_samples, "snapshots": len(schedule.snapshot_draws)}
     kept = {
-        (kind, name): jax.ShapeDtypeStruct((len(chains), counts[kind], *like.shape), like.dtype)
-        for kind, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
+        (part, name): jax.ShapeDtypeStruct((len(chains), counts[part], *like.shape), like.dtype)
+        for part, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
         for name, like in jax.eval_shape(keep, states[0], data).items()
     }
     dtype = jnp.result_type(float).name
@@ -117,11 +117,11 @@ def run_chains(job: Job, progress_bar: bool | None = None) -> Run:
 
     Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
     """
-    with closing(open_store(job)) as store:
+    with closing(store_factory.get()(job)) as store:
         last_states = _run_groups(job, store, progress_bar)
         arrays = store.arrays()
-    kinds = ("draws", "snapshots")
-    draws, snapshots = ({name: arrays[of, name] for of, name in arrays if of == kind} for kind in kinds)
+    draws = {name: array for (part, name), array in arrays.items() if part == "draws"}
+    snapshots = {name: array for (part, name), array in arrays.items() if part == "snapshots"}
     return Run(draws, snapshots, last_states)
 
 
@@ -155,8 +155,9 @@ def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
     """Each chain's last state. If one group fails or the caller is interrupted, all stop after a chunk."""
     total = len(job.states) * job.schedule.num_sweeps
     workers = count_workers(job)
-    if progress_bar is None and type(sys.stderr).__module__.startswith("ipykernel"):
-        progress_bar = True
+    hidden = None if progress_bar is None else not progress_bar
+    if hidden is None and type(sys.stderr).__module__.startswith("ipykernel"):
+        hidden = False
     cancelled, stopped = threading.Event(), threading.Event()
 
     def run_group(group: range) -> list[Any]:
@@ -165,13 +166,13 @@ def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
         try:
             # A new thread starts with none of JAX's scoped settings.
             with numerics(job.dtype), jax.default_device(job.device):
-                return _run_group(job, group, store, bar, cancelled)
+                return _run_group(job, group, store, progress, cancelled)
         except BaseException:
             stopped.set()
             raise
 
     with (
-        tqdm(total=total, unit="sweep", disable=None if progress_bar is None else not progress_bar) as bar,
+        tqdm(total=total, unit="sweep", disable=hidden) as progress,
         threadpool_limits(max(1, cpu_count() // workers), "blas"),
         ThreadPoolExecutor(workers) as pool,
     ):
@@ -184,15 +185,15 @@ def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
     return [state for future in futures for state in future.result()]
 
 
-def _run_group(job: Job, group: range, store: Store, bar: tqdm, cancelled: threading.Event) -> list[Any]:
+def _run_group(job: Job, group: range, store: Store, progress: tqdm, cancelled: threading.Event) -> list[Any]:
     done, state = store.resume(group, first_state(job, group))
     state = _place(job, state)
     chunks = job.schedule.chunks()
-    bar.update(sum(chunk.num_sweeps for chunk in itertools.islice(chunks, done)) * len(group))
+    progress.update(sum(chunk.num_sweeps for chunk in itertools.islice(chunks, done)) * len(group))
     for number, chunk in enumerate(chunks, done + 1):
         state, kept, snapshot = advance(*chunk_arguments(job, group, state, chunk))
         _keep(store, group, chunk, job.schedule, fetch(kept), snapshot)
-        bar.update(chunk.num_sweeps * len(group))
+        progress.update(chunk.num_sweeps * len(group))
         last = chunk.first_sweep + chunk.num_sweeps == job.schedule.num_sweeps
         if store.after_chunk(group, number, state, last=last, stop=cancelled.is_set()):
             raise InterruptedError("The run was stopped before its end.")
@@ -204,14 +205,7 @@ def _place(job: Job, state: Any) -> Any:
     return state if job.layout is None else job.layout.place_states(state)
 
 
-def _keep(
-    store: Store,
-    group: range,
-    chunk: Chunk,
-    schedule: Schedule,
-    kept: dict[str, np.ndarray],
-    snapshot: dict[str, Array],
-) -> None:
+def _keep(store: Store, group: range, chunk: Chunk, schedule: Schedule, kept: dict, snapshot: dict) -> None:
     """Check a chunk's output, and store what the schedule keeps."""
     for name, values in kept.items():
         if not np.isfinite(values[:, : len(chunk.draws) or None]).all():

@@ -1,10 +1,9 @@
 """Where the runner puts draws: in memory, unless a surrounding block has chosen another store."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,76 +37,32 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-class Store(Protocol):
-    """Groups of chains use a store at once, each from its own thread."""
+class Store:
+    """Keeps a job's draws in memory. Groups of chains use a store at once, each from its own thread."""
 
-    def resume(self, group: range, state: Any) -> tuple[int, Any]:
-        """How many chunks the group has behind it, and its state after them."""
-
-    def write(self, key: Key, group: range, start: int, values: Draws) -> None:
-        """Keep consecutive draws."""
-
-    def after_chunk(self, group: range, done: int, state: Any, *, last: bool, stop: bool) -> bool:
-        """Note a group's progress, and say whether it must stop here."""
-
-    def arrays(self) -> dict[Key, Draws]:
-        """All that was kept."""
-
-    def close(self) -> None:
-        """Release any files. The arrays stay valid."""
-
-
-class MemoryStore:
     def __init__(self, job: Job) -> None:
         remedy = "Lower num_samples or num_chains, and raise thinning."
         require_memory(size_in_bytes(job.kept), "Keeping these draws", remedy)
         self._arrays = {key: np.empty(like.shape, like.dtype) for key, like in job.kept.items()}
 
     def resume(self, group: range, state: Any) -> tuple[int, Any]:
+        """How many chunks the group has behind it, and its state after them."""
         return 0, state
 
     def write(self, key: Key, group: range, start: int, values: Draws) -> None:
+        """Keep consecutive draws."""
         self._arrays[key][group.start : group.stop, start : start + values.shape[1]] = values
 
     def after_chunk(self, group: range, done: int, state: Any, *, last: bool, stop: bool) -> bool:
+        """Note a group's progress, and say whether it must stop here."""
         return stop
 
     def arrays(self) -> dict[Key, Draws]:
         return self._arrays
 
     def close(self) -> None:
-        pass
+        """Release any files. The arrays stay valid."""
 
 
-_opener: ContextVar[Callable[[Job], Store]] = ContextVar("store", default=MemoryStore)
-
-
-def open_store(job: Job) -> Store:
-    return _opener.get()(job)
-
-
-@contextmanager
-def storing(opener: Callable[[Job], Store]) -> Iterator[None]:
-    """Have ``opener`` make the store of every run that this thread starts within the block."""
-    token = _opener.set(opener)
-    try:
-        yield
-    finally:
-        _opener.reset(token)
-
-
-def first_job(fit: Callable[[], object]) -> Job:
-    """What ``fit`` would sample first. It is stopped there, so its input is checked and nothing is drawn."""
-
-    class Reached(Exception):
-        pass
-
-    def stop(job: Job) -> Store:
-        raise Reached(job)
-
-    try:
-        with storing(stop):
-            fit()
-    except Reached as reached:
-        return reached.args[0]
-    raise RuntimeError("The fit ended without running any chain.")
+# What makes the store of each run that this thread starts. A ``checkpoints`` block replaces it.
+store_factory: ContextVar[Callable[[Job], Store]] = ContextVar("store_factory", default=Store)

@@ -45,9 +45,8 @@ def spectral_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
         fit = _with_groups(X, broad, max_rank)
     explained = (fit.loadings[: fit.rank] ** 2).sum(axis=1)
     by_chance = fit.noise_variance.sum() / len(X)
-    return fit._replace(
-        mostly_groups=explained[broad.rank :].sum() > (explained[: broad.rank] - by_chance).sum()
-    )
+    by_groups, by_broad = explained[broad.rank :].sum(), (explained[: broad.rank] - by_chance).sum()
+    return fit._replace(mostly_groups=by_groups > by_broad)
 
 
 def clear_scores(X: Float[np.ndarray, "n p"], most: int) -> Float[np.ndarray, "n r"]:
@@ -63,7 +62,7 @@ def clear_scores(X: Float[np.ndarray, "n p"], most: int) -> Float[np.ndarray, "n
 
 
 def _with_groups(X: Float[np.ndarray, "n p"], fit: Spectral, max_rank: int) -> Spectral:
-    """Add a factor for each group of columns whose residuals are clearly correlated."""
+    """Add a factor for each group of columns whose residuals are significantly correlated."""
     (n, p), rank, row_scale = X.shape, fit.rank, np.sqrt(fit.row_variance)[:, None]
     known = fit.scores[:, :rank]
     residuals = np.nan_to_num(X - fit.mean - known @ fit.loadings[:rank], copy=False)
@@ -73,11 +72,11 @@ def _with_groups(X: Float[np.ndarray, "n p"], fit: Spectral, max_rank: int) -> S
     leverage = (np.linalg.qr((fit.loadings[:rank] / np.sqrt(fit.noise_variance)).T)[0] ** 2).sum(axis=1)
     scores, correlations = find_groups(X, residuals, known, leverage, min(max_rank, p - 1) - rank)
     variance = np.einsum("np,np->p", residuals, residuals) / (n - 1)
-    left = variance * np.maximum(1 - (correlations**2).sum(axis=0), MIN_NOISE_SHARE)
+    unexplained = variance * np.maximum(1 - (correlations**2).sum(axis=0), MIN_NOISE_SHARE)
     return fit._replace(
         loadings=np.insert(fit.loadings, [rank], correlations * np.sqrt(variance), axis=0)[:max_rank],
         scores=np.insert(fit.scores, [rank], scores.T * row_scale * np.sqrt(n - 1), axis=1)[:, :max_rank],
-        noise_variance=np.where(correlations.any(axis=0), left, fit.noise_variance),
+        noise_variance=np.where(correlations.any(axis=0), unexplained, fit.noise_variance),
         rank=rank + len(scores),
     )
 
@@ -115,33 +114,34 @@ def _eigen_fit(X: Float[np.ndarray, "n p"], max_rank: int) -> Spectral:
         whitened = filled - mean
         whitened /= row_scale
         whitened /= column_scale
+
         scores, singular = principal_scores(whitened)
-        scores, power = scores[:, :max_rank], singular[:max_rank] ** 2
-        rank = min(
-            int((power > _noise_edge(n - 1 - ranks[-1], p - ranks[-1])).sum()), 4 * (n - 1) // 5, p - 1
-        )
+        scores, eigenvalues = scores[:, :max_rank], singular[:max_rank] ** 2
+        above_edge = int((eigenvalues > _noise_edge(n - 1 - ranks[-1], p - ranks[-1])).sum())
+        rank = min(above_edge, 4 * (n - 1) // 5, p - 1)
         ranks.append(rank)
         projections = scores.T @ whitened * column_scale
-        signal_share = np.maximum(1 - (n - 1) / np.maximum(power, n - 1), 0.01)
+        # Noise adds about n - 1 to every eigenvalue, which the loadings leave out.
+        signal_share = np.maximum(1 - (n - 1) / np.maximum(eigenvalues, n - 1), 0.01)
         loadings = projections * np.sqrt(signal_share / (n - 1))[:, None]
 
         column_squares = np.einsum("np,np->p", whitened, whitened) * column_scale**2
-        share = (column_squares - (n - 1) * (loadings[:rank] ** 2).sum(axis=0)) / variance
+        residual_share = (column_squares - (n - 1) * (loadings[:rank] ** 2).sum(axis=0)) / variance
         # A column with few values is fitted exactly, so each is given one more value, of typical noise.
-        freedom = np.maximum(observed - 1 - rank, 0)
-        share = (share + np.median(share / np.maximum(freedom, 1))) / (freedom + 1)
-        noise_variance = variance * np.maximum(share, MIN_NOISE_SHARE)
+        dof = np.maximum(observed - 1 - rank, 0)
+        typical_share = np.median(residual_share / np.maximum(dof, 1))
+        noise_variance = variance * np.maximum((residual_share + typical_share) / (dof + 1), MIN_NOISE_SHARE)
+
         leverage = scores[:, :rank] ** 2
-        row_squares = np.maximum(np.einsum("np,np->n", whitened, whitened) - leverage @ power[:rank], 0)
+        row_squares = np.maximum(np.einsum("np,np->n", whitened, whitened) - leverage @ eigenvalues[:rank], 0)
         row_squares *= row_variance / np.maximum(1 - leverage.sum(axis=1), 0.05)
         row_variance = row_squares + ROW_PRIOR_COUNT * max(row_squares.mean() / p, MIN_NOISE_SHARE)
         scores = scores * row_scale
         if missing.any():
             np.copyto(filled, mean + scores[:, :rank] @ projections[:rank], where=missing)
     scores, row_variance = scores * np.sqrt(n - 1), row_variance / row_variance.mean()
-    return Spectral(
-        loadings, scores, noise_variance, row_variance, mean, rank, float(np.median(noise_variance))
-    )
+    median_noise = float(np.median(noise_variance))
+    return Spectral(loadings, scores, noise_variance, row_variance, mean, rank, median_noise)
 
 
 def _noise_edge(n: int, p: int) -> float:
@@ -156,9 +156,8 @@ def varimax(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k k"]:
     for _ in range(VARIMAX_STEPS):
         rotated = rotation @ loadings
         squares = rotated**2
-        left, values, right = np.linalg.svd(
-            rotated * (squares - squares.mean(axis=1, keepdims=True)) @ loadings.T
-        )
+        gradient = rotated * (squares - squares.mean(axis=1, keepdims=True)) @ loadings.T
+        left, values, right = np.linalg.svd(gradient)
         rotation, previous, criterion = left @ right, criterion, values.sum()
         if criterion <= previous * (1 + 1e-5):
             break

@@ -1,23 +1,14 @@
 """Factors on so few variables that no eigenvalue of a wide table shows them, though single pairs do."""
 
-from typing import NamedTuple
-
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
 # The chance that independent normal columns give any pair at all.
 FALSE_PAIR_RATE = 0.02
-# The share of a pair's least squared correlation that the ranks of its values must reach too.
+# The share of a pair's critical squared correlation that the ranks of its values must reach too.
 RANK_SHARE = 2 / 3
 BLOCK = 1024
-
-
-class Groups(NamedTuple):
-    """Each group's unit scores, and their correlations with its members' residuals."""
-
-    scores: Float[np.ndarray, "k n"]
-    correlations: Float[np.ndarray, "k p"]
 
 
 def find_groups(
@@ -25,36 +16,40 @@ def find_groups(
     residuals: Float[np.ndarray, "n p"],
     known_scores: Float[np.ndarray, "n r"],
     leverage: Float[np.ndarray, " p"],
-    room: int,
-) -> Groups:
-    """Grow at most ``room`` groups, each around the most correlated pair of residuals that is left.
+    max_groups: int,
+) -> tuple[Float[np.ndarray, "k n"], Float[np.ndarray, "k p"]]:
+    """Grow at most ``max_groups`` groups, each around the most correlated pair of residuals that is left.
 
     ``leverage`` is each column's share in the known scores. Removing those correlates the residuals of the
-    columns that made them, so such pairs must clear a higher bar.
+    columns that made them, so such pairs need a higher correlation.
+    Returns each group's unit scores, and their correlations with its members' residuals.
     """
     n, p = X.shape
     scores: list[np.ndarray] = []
     correlations: list[np.ndarray] = []
-    if room > 0:
+    if max_groups > 0:
         unit, free, rng = unit_columns(residuals), np.ones(p, bool), np.random.default_rng(0)
-        freedom = (~np.isnan(X)).sum(axis=0) - 1 - known_scores.shape[1]
-        pair_bar = _least_square(freedom, FALSE_PAIR_RATE / (p * (p - 1) / 2))
-        member_bar = _least_square(freedom, FALSE_PAIR_RATE / p)
+        dof = (~np.isnan(X)).sum(axis=0) - 1 - known_scores.shape[1]
+        pair_cutoff = _critical_square(dof, FALSE_PAIR_RATE / (p * (p - 1) / 2))
+        member_cutoff = _critical_square(dof, FALSE_PAIR_RATE / p)
         strength, partner = best_earlier_partners(unit.astype(np.float32))
-        bar, odds = np.maximum(pair_bar, pair_bar[partner]), leverage / np.maximum(1 - leverage, 1e-8)
-        seeds = np.flatnonzero(np.sqrt(strength) > np.sqrt(bar) + np.sqrt(odds * odds[partner]))
+        cutoff, odds = (
+            np.maximum(pair_cutoff, pair_cutoff[partner]),
+            leverage / np.maximum(1 - leverage, 1e-8),
+        )
+        seeds = np.flatnonzero(np.sqrt(strength) > np.sqrt(cutoff) + np.sqrt(odds * odds[partner]))
         for seed in seeds[np.argsort(-strength[seeds], kind="stable")]:
             pair = np.array([seed, partner[seed]])
-            if free[pair].all() and _rank_square(X[:, pair], known_scores, rng) > RANK_SHARE * bar[seed]:
-                score, correlation = _grow(unit, pair, member_bar)
+            if free[pair].all() and _rank_square(X[:, pair], known_scores, rng) > RANK_SHARE * cutoff[seed]:
+                score, correlation = _grow(unit, pair, member_cutoff)
                 members = np.union1d(pair, np.flatnonzero(correlation))
                 free[members] = False
                 unit[:, members] -= np.outer(score, correlation[members])
                 scores.append(score)
                 correlations.append(correlation)
-                if len(scores) == room:
+                if len(scores) == max_groups:
                     break
-    return Groups(np.reshape(scores, (-1, n)), np.reshape(correlations, (-1, p)))
+    return np.reshape(scores, (-1, n)), np.reshape(correlations, (-1, p))
 
 
 def best_earlier_partners(
@@ -76,14 +71,14 @@ def best_earlier_partners(
 
 
 def _grow(
-    unit: Float[np.ndarray, "n p"], pair: Int[np.ndarray, " 2"], bar: Float[np.ndarray, " p"]
+    unit: Float[np.ndarray, "n p"], pair: Int[np.ndarray, " 2"], cutoff: Float[np.ndarray, " p"]
 ) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " p"]]:
-    """The first principal component of the columns that follow the pair's, and its clear correlations."""
+    """The first principal component of the pair and its correlates, and its significant correlations."""
     members = pair
     for _ in range(2):
         score = np.linalg.svd(unit[:, members], full_matrices=False)[0][:, 0]
         correlation = score @ unit
-        correlation[correlation**2 < bar] = 0
+        correlation[correlation**2 < cutoff] = 0
         members = np.union1d(pair, np.flatnonzero(correlation))
     return score, correlation
 
@@ -114,7 +109,7 @@ def unit_columns(columns: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n p"]:
     return columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-8)
 
 
-def _least_square(freedom: Int[np.ndarray, " p"], chance: float) -> Float[np.ndarray, " p"]:
-    """The squared correlation that independent normal columns exceed with this chance."""
-    distinct, place = np.unique(freedom, return_inverse=True)
-    return np.where(distinct > 2, special.betainccinv(0.5, (distinct - 1) / 2, chance), np.inf)[place]
+def _critical_square(dof: Int[np.ndarray, " p"], level: float) -> Float[np.ndarray, " p"]:
+    """The squared correlation that independent normal columns exceed with probability ``level``."""
+    distinct, place = np.unique(dof, return_inverse=True)
+    return np.where(distinct > 2, special.betainccinv(0.5, (distinct - 1) / 2, level), np.inf)[place]
