@@ -27,14 +27,24 @@ os.environ |= {
 }
 
 
-def pytest_configure():
+def pytest_configure(config):
     from jaxtyping import install_import_hook
 
     import tests.shapes  # noqa: F401  (the hook finds it by name)
 
     install_import_hook("pfr_numpyro", "tests.shapes.check_shapes")
 
+    from tests.invariance import Invariance
+
+    Invariance.scale = config.getoption("--invariance-scale")
+
 
 def pytest_collection_modifyitems(items):
     """An idle worker takes tests from the end of another's queue, so the longest ones go first."""
     items.sort(key=lambda item: item.path.stem not in LONGEST_TESTS)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--invariance-scale", type=int, default=1, help="times as many problems in each invariance test"
+    )

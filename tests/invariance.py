@@ -88,7 +88,10 @@ class Invariance:
             keys = jax.random.split(sweep_key, SWEEPS)
             end, _ = jax.lax.scan(lambda state, key: (self.sweep(key, state, data), None), start, keys)
         both = jax.tree.map(lambda *states: jnp.stack(states), start, end)
-        return {name: after - before for name, (before, after) in jax.vmap(self._bounded, (0, None))(both, data).items()}
+        return {
+            name: after - before
+            for name, (before, after) in jax.vmap(self._bounded, (0, None))(both, data).items()
+        }
 
     def _bounded(self, state, data):
         result = {}

@@ -8,13 +8,11 @@ from scipy import stats
 DRAWS = 100_000
 
 
-def scales(rng, prior, *shape):
-    """From a ``ScalePrior``: its square is a ratio of gammas, redrawn while it is out of bounds."""
-    values = np.zeros((DRAWS, *shape))
-    while (outside := (values <= prior.low) | (values >= prior.high)).any():
-        values[outside] = np.sqrt(
-            rng.gamma(prior.shape, size=outside.sum()) / rng.gamma(0.5, size=outside.sum())
-        )
+def scales(rng, shape=0.5, low=0.0, high=np.inf, size=()):
+    """A scale whose square is a ratio of gammas, redrawn while it is out of bounds."""
+    values = np.zeros((DRAWS, *size))
+    while (outside := (values <= low) | (values >= high)).any():
+        values[outside] = np.sqrt(rng.gamma(shape, size=outside.sum()) / rng.gamma(0.5, size=outside.sum()))
     return values
 
 
@@ -41,14 +39,17 @@ def regression(rng, X, prior, floor, binary=False):
     psi = np.sqrt((1 + floor**2) / rng.uniform(size=(DRAWS, p)) ** 2 - 1)
     loadings = size[:, None] * rng.normal(size=(DRAWS, p))
     fit = given_predictors(rng, X, rng.normal(0, wide, (DRAWS, p)), loadings, psi, size=size)
-    scale = {name: scales(rng, each) for name, each in prior.global_scales(p, 1, binary).items()}
-    theta = rng.normal(0, scale["theta_scale"] * fit.size * scales(rng, prior.local_scale(1, binary)))
-    gamma = rng.normal(0, scale["direct_scale"][:, None] * scales(rng, prior.local_scale(p, binary), p))
-    gamma += scale["ridge_scale"][:, None] * rng.normal(size=(DRAWS, p))
-    fit.sigma = scale["sigma"][:, None]
+    # The bounds of docs/priors.md.
+    most, local = (prior.max_effect, max(p / 2, 5)) if binary else (np.inf, np.inf)
+    theta = rng.normal(0, scales(rng, high=most) * fit.size * scales(rng, high=5 if binary else np.inf))
+    gamma = rng.normal(
+        0, scales(rng, high=most / max(p / 2, 5), size=[1]) * scales(rng, high=local, size=[p])
+    )
+    gamma += scales(rng, 0.25, high=most / np.sqrt(p), size=[1]) * rng.normal(size=(DRAWS, p))
+    fit.sigma = scales(rng, 1, 0.3 if binary else 3 * prior.min_noise, most, size=[1])
     fit.y_mean = rng.normal(0, wide, (DRAWS, 1)) + fit.scores * theta[:, None] + gamma @ X.T
     fit.beta = gamma + fit.loadings / fit.noise_sd**2 * (theta / fit.precision)[:, None]
-    fit.residual_sd = np.sqrt(scale["sigma"] ** 2 + theta**2 / fit.precision)
+    fit.residual_sd = np.sqrt(fit.sigma[:, 0] ** 2 + theta**2 / fit.precision)
     return fit
 
 

@@ -85,21 +85,28 @@ class Problem:
 
         x_weights, y_weights = self.weights
         x_sd, y_sd = (np.where(each > 0, each, 1) ** -0.5 for each in self.weights)
-        sites["X"] = jnp.where(x_weights[:, None] > 0, fit.x_mean + (sites["X"] - fit.x_mean) * x_sd[:, None], JUNK)
+        sites["X"] = jnp.where(
+            x_weights[:, None] > 0, fit.x_mean + (sites["X"] - fit.x_mean) * x_sd[:, None], JUNK
+        )
         if self.k:
             sites["scores"] = sites["scores"] * x_sd[:, None]
         mean, likelihood = handlers.substitute(model, sites)().mean, self.sampler(self.k).likelihood
         y = likelihood.encode(likelihood.distribution(mean, sites["sigma"] * y_sd).sample(y_key))
 
         gaps = (np.eye(n, p, dtype=bool) | np.eye(n, p, 1, dtype=bool)) & self.gaps
-        factors = FactorData(jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k)
+        factors = FactorData(
+            jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k
+        )
         y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
         response = ResponseData(y, y_weights, np.column_stack([np.ones(n), covariates]), offset, {})
         return sites, mean, jax.tree.map(jnp.asarray, RegressionData(factors, response))
 
     def simulate(self, key):
         site_key, latent_key = jax.random.split(key)
-        (sites, mean, data), sampler = self.sample_sites(site_key, models.partial_factor), self.sampler(self.k)
+        (sites, mean, data), sampler = (
+            self.sample_sites(site_key, models.partial_factor),
+            self.sampler(self.k),
+        )
         for term in sampler.terms:
             if term.read_local_scales is not None:
                 sites[term.local_site] = jnp.asarray(term.read_local_scales(self.template))
@@ -115,8 +122,13 @@ class Problem:
                 return values
             return jnp.concatenate([values, jnp.full((self.spare_factors, *values.shape[1:]), fill)])
 
-        (factors, response), fills = state, {"scores": 1.0, "loadings": 0.0, "loading_scale": 0.5, "loading_prior": 1.0}
-        factors = factors._replace(**{name: pad(getattr(factors, name), fill) for name, fill in fills.items()})
+        (factors, response), fills = (
+            state,
+            {"scores": 1.0, "loadings": 0.0, "loading_scale": 0.5, "loading_prior": 1.0},
+        )
+        factors = factors._replace(
+            **{name: pad(getattr(factors, name), fill) for name, fill in fills.items()}
+        )
         direct, (theta, scale, local), *others = response.terms
         theta = direct._make([pad(theta, 0.0), scale, pad(local, 0.9)])
         return state._replace(factors=factors, response=response._replace(terms=(direct, theta, *others)))
@@ -133,9 +145,17 @@ class Problem:
         (factors, response), k, sampler = state, self.k, self.sampler(self.k + self.spare_factors)
         theta_star, gamma = effects = sampler.effects(state)
         x_roots, y_roots = np.sqrt(self.weights)
-        X, y, scores = factors.predictors(data.factors), response.working_y(data.response), factors.scores * x_roots
-        y_residuals = (factor_target(state, data, gamma) - theta_star @ factors.scores) * y_roots / response.sigma
-        x_residuals = (X - factors.x_mean - factors.scores.T @ factors.loadings) * x_roots[:, None] / factors.psi
+        X, y, scores = (
+            factors.predictors(data.factors),
+            response.working_y(data.response),
+            factors.scores * x_roots,
+        )
+        y_residuals = (
+            (factor_target(state, data, gamma) - theta_star @ factors.scores) * y_roots / response.sigma
+        )
+        x_residuals = (
+            (X - factors.x_mean - factors.scores.T @ factors.loadings) * x_roots[:, None] / factors.psi
+        )
         result = {
             "sigma": jnp.log(response.sigma),
             "psi": jnp.log(factors.psi),

@@ -58,8 +58,8 @@ def _arrays(name, hint, value):
         hints = parts if origin is tuple and ... not in parts else parts[:1] * len(value)
         for index, (part, item) in enumerate(zip(hints, value, strict=True)):
             yield from _arrays(f"{name}[{index}]", part, item)
-    elif hasattr(hint, "_fields") and isinstance(value, hint):
-        for field, part in hint.__annotations__.items():
+    elif hasattr(origin or hint, "_fields") and isinstance(value, origin or hint):
+        for field, part in (origin or hint).__annotations__.items():
             yield from _arrays(f"{name}.{field}", part, getattr(value, field))
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from pfr_numpyro.core.alignment import align_loadings
+from pfr_numpyro.core.factored import FactoredCovariance
 from scipy import stats
 
 from pfr_numpyro import combine_shards, split_shards
-from pfr_numpyro.core.alignment import align_loadings
-from pfr_numpyro.core.factored import FactoredCovariance
 from pfr_numpyro.covariance import posterior as covariance
 from pfr_numpyro.covariance.combiner import shard_tree
 from pfr_numpyro.run import memory

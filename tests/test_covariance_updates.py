@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from pfr_numpyro.core.pool import draw_pool
+from pfr_numpyro.covariance.checks import independence_p_value
 from scipy import stats
 
 from pfr_numpyro import CovariancePrior, datasets
 from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
-from pfr_numpyro.core.pool import draw_pool
 from pfr_numpyro.covariance import coupling, shrinkage
 from pfr_numpyro.covariance import map as mode
-from pfr_numpyro.covariance.checks import independence_p_value
 from pfr_numpyro.covariance.prior import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
 from pfr_numpyro.covariance.shards import Partition
 from pfr_numpyro.covariance.state import gap_capacity, split_columns

@@ -9,15 +9,34 @@ import pytest
 from jax.extend import core
 from jax.sharding import Mesh
 
-from benchmarks.gpu import MAX_Z, MODELS, largest_z, problem, vectorised_chunk
-from pfr_numpyro import FactorCovariance
-from pfr_numpyro.covariance import chains as covariance
-from pfr_numpyro.covariance.shards import DEVICE_AXIS
-from pfr_numpyro.run.runner import advance, numerics
-from pfr_numpyro.run.stores import first_job
+from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, datasets
+from pfr_numpyro.covariance import chains
+from pfr_numpyro.run.mesh import DEVICE_AXIS
+from pfr_numpyro.run.runner import advance, chunk_arguments, first_state, numerics
 
 WIDE, TALL = (12, 211), (60, 7)
+MODELS = {
+    "regression": PartialFactorRegressor,
+    "regression, paper": partial(PartialFactorRegressor, prior="paper"),
+    "classifier with gaps": PartialFactorClassifier,
+    "sparse regression": partial(PartialFactorRegressor, sparse=True),
+    "sparse classifier, paper": partial(PartialFactorClassifier, sparse=True, prior="paper"),
+    "covariance": FactorCovariance,
+    "shards with gaps": partial(FactorCovariance, n_shards=3, rho="learn"),
+}
 CASES = [(name, WIDE, ("float64", "float32")[number % 2]) for number, name in enumerate(MODELS)]
+
+
+def first_chunk(name, shape, **settings):
+    """The job, and the arguments of ``advance`` for both chains at once, as an accelerator runs them."""
+    X, y, *_ = datasets.make_sparse_regression(n_samples=shape[0], n_features=shape[1], random_state=0)
+    X[0, 0] = np.nan if "gaps" in name else X[0, 0]
+    job = (
+        MODELS[name](2, num_chains=2, random_state=0, **settings)
+        ._prepare(X, y > 0 if "classifier" in name else y)
+        .job
+    )
+    return job, chunk_arguments(job, range(2), first_state(job, range(2)), next(job.schedule.chunks()))
 
 
 def equations(jaxpr):
@@ -29,10 +48,8 @@ def equations(jaxpr):
 
 @pytest.mark.parametrize(("name", "shape", "dtype"), [*CASES, ("regression", TALL, "float32")], ids=str)
 def test_each_sweep_lowers_for_cuda_and_stays_on_the_device(name, shape, dtype):
-    estimator = MODELS[name](2, num_chains=2, dtype=dtype, random_state=0)
-    job = first_job(partial(estimator.fit, *problem(name, *shape)))
+    _, arguments = first_chunk(name, shape, dtype=dtype)
     with numerics(dtype):
-        arguments = vectorised_chunk(job, 1)
         module = jax.export.export(advance, platforms=["cuda"])(*arguments).mlir_module()
         program = list(equations(advance.trace(*arguments).jaxpr.jaxpr))
     assert not [
@@ -45,18 +62,10 @@ def test_each_sweep_lowers_for_cuda_and_stays_on_the_device(name, shape, dtype):
 
 
 def test_the_sweep_that_spans_devices_lowers_for_cuda(monkeypatch):
-    monkeypatch.setattr(covariance, "shard_mesh", lambda _: Mesh(np.array(jax.devices()[:1]), (DEVICE_AXIS,)))
-    estimator = FactorCovariance(2, n_shards=2, num_chains=2, random_state=0)
-    job = first_job(partial(estimator.fit, *problem("covariance", *WIDE)))
+    monkeypatch.setattr(chains, "shard_mesh", lambda _: Mesh(np.array(jax.devices()[:1]), (DEVICE_AXIS,)))
+    job, (sampler, keys, states, *rest) = first_chunk("covariance", WIDE, n_shards=2)
     with numerics("float64"):
-        sampler, keys, states, *rest = vectorised_chunk(job, 1)
         exported = jax.export.export(advance, platforms=["cuda"])(
             sampler, keys, job.layout.place_states(states), *rest
         )
     assert "all_reduce" in exported.mlir_module()
-
-
-def test_the_comparison_with_the_cpu_notices_a_shift_or_a_wrong_spread():
-    draws, reference = np.random.default_rng(0).normal(size=(2, 4, 1000, 20))
-    assert largest_z(draws, reference) < MAX_Z
-    assert min(largest_z(draws + 0.15, reference), largest_z(1.15 * draws, reference)) > MAX_Z

@@ -18,6 +18,8 @@ from tests import kernel_reference as reference
 from tests.kernel_reference import DRAWS
 from tests.kernel_support import run
 
+pytestmark = pytest.mark.slow
+
 X = np.array([[-1.3, -0.9], [-0.6, -1.0], [-0.1, 0.5], [0.4, -0.2], [0.8, 1.1], [1.2, 0.7]])
 Y = np.array([-1.2, 0.1, -0.4, 2.4, 0.6, 1.9])
 BATCH, COUNTS, LABELS = np.arange(6) % 2, np.array([0, 1, 1, 4, 2, 5]), np.array([0, 0, 1, 1, 2, 2])
@@ -118,7 +120,7 @@ def test_student_noise(examples):
 
 def test_three_classes(examples):
     def weighted(signs, rng):
-        fit = reference.regression(rng, X, RegressionPrior.resolve(PRIOR, binary=True), FLOOR, binary=True)
+        fit = reference.regression(rng, X, PRIOR, FLOOR, binary=True)
         return special.log_ndtr(signs * fit.y_mean / fit.sigma), fit.beta / fit.residual_sd[:, None]
 
     model, draws = sample(examples["three_classes"], LABELS, draws=4000)

@@ -1,8 +1,8 @@
 """The composed kernel leaves the joint distribution of users' models unchanged, by every route."""
 
-import os
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ import pytest
 from numpyro import handlers
 
 from pfr_numpyro import CovariancePrior, GibbsWithinHMC, RegressionPrior, models
+from pfr_numpyro.covariance.adapter import CovarianceAdapter
 from pfr_numpyro.kernel import plan
 from pfr_numpyro.kernel.tracing import Program
 from pfr_numpyro.run.runner import numerics
-from tests.invariance import PROBLEMS, measure_drift
+from tests.invariance import PROBLEMS, Invariance
 from tests.kernel_support import quick_compilation, with_gaps  # noqa: F401
 from tests.regression_problems import LARGEST_DATUM
 
@@ -29,7 +30,7 @@ WHOLE = {"X": np.zeros((N, P)), "y": np.zeros(N)}
 GAPPED = {"X": with_gaps(WHOLE["X"], (0, 0), (1, 2)), "y": with_gaps(WHOLE["y"], 1)}
 
 
-def drift(model, template, problems=PROBLEMS // 2):
+def invariance(model, template):
     """``model(data)`` observes each site that ``template`` names, with the gaps that it shows.
 
     A site's log density is a statistic too, unless it is flat: it ties the site to those it depends on.
@@ -65,7 +66,7 @@ def drift(model, template, problems=PROBLEMS // 2):
                 )
         return found
 
-    return measure_drift(simulate, sweep, statistics, problems=problems)
+    return Invariance(simulate, sweep, statistics)
 
 
 def effect(name="effect"):
@@ -154,40 +155,37 @@ CASES = {
     "depending: all of sharded": partial(
         terms_on_every_site, models.divide_and_conquer, X_ALONE, rho="learn", prior=COVARIANCE
     ),
+    "feeding: offset of sparse": lambda: (offset_of_a_sparse_model, GAPPED),
+    "depending: counts on the mean": lambda: (counts_on_the_mean, COUNTS),
+    "depending: all of dense": partial(terms_on_every_site, models.partial_factor, GAPPED, **FLOORED),
+    "depending: all of dense, paper": partial(terms_on_every_site, models.partial_factor, WHOLE, prior=PAPER),
+    "depending: all of sparse, paper": partial(
+        terms_on_every_site, models.sparse_partial_factor, WHOLE, prior=PAPER
+    ),
+    "depending: all of mgps": partial(terms_on_every_site, models.mgps, X_ALONE, prior=COVARIANCE),
+    "depending: all of sparse": partial(terms_on_every_site, models.sparse_partial_factor, WHOLE, **FLOORED),
 }
-# Each case takes a quarter of a minute to compile, so these join only the long run.
-if "PFR_INVARIANCE_PROBLEMS" in os.environ:
-    CASES |= {
-        "feeding: offset of sparse": lambda: (offset_of_a_sparse_model, GAPPED),
-        "depending: counts on the mean": lambda: (counts_on_the_mean, COUNTS),
-        "depending: all of dense": partial(terms_on_every_site, models.partial_factor, GAPPED, **FLOORED),
-        "depending: all of dense, paper": partial(
-            terms_on_every_site, models.partial_factor, WHOLE, prior=PAPER
-        ),
-        "depending: all of sparse, paper": partial(
-            terms_on_every_site, models.sparse_partial_factor, WHOLE, prior=PAPER
-        ),
-        "depending: all of mgps": partial(terms_on_every_site, models.mgps, X_ALONE, prior=COVARIANCE),
-        "depending: all of sparse": partial(
-            terms_on_every_site, models.sparse_partial_factor, WHOLE, **FLOORED
-        ),
-    }
 
 
-@pytest.mark.parametrize("case", CASES)
+QUICK = {"feeding: offset and latent counts"}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES]
+)
 def test_the_kernel_is_exact(case):
-    drift(*CASES[case]()).assert_exact(min_moved=0.05)
+    invariance(*CASES[case]()).drift(problems=PROBLEMS // 2).assert_exact(min_moved=0.05)
 
 
-def test_a_kernel_that_overlooked_a_users_term_would_fail(monkeypatch):
-    adapter = plan.FAMILIES["covariance"]
-    monkeypatch.setitem(plan.FAMILIES, "covariance", type("Blind", (adapter,), {"__init__": blind(adapter)}))
+def test_a_kernel_that_overlooked_a_users_term_would_fail():
+    """This fault changes which steps run, so it cannot be a traced flag."""
+    plan_sweep = CovarianceAdapter.__init__
 
     def model(data):
         watch("on mean", models.mgps(data["X"], 0, prior=COVARIANCE).mean, data)
 
-    assert "density of on mean" in drift(model, {"X": WHOLE["X"], "on mean": 0.0}, problems=5000).drifting
-
-
-def blind(adapter):
-    return lambda self, block, held, unused: adapter.__init__(self, block, ["X"], unused)
+    with mock.patch.object(
+        CovarianceAdapter, "__init__", lambda self, block, _, unused: plan_sweep(self, block, ["X"], unused)
+    ):
+        drift = invariance(model, {"X": WHOLE["X"], "on mean": 0.0}).drift(problems=5000)
+    drift.assert_caught("density of on mean")

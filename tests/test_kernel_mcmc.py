@@ -124,6 +124,7 @@ assert ((draws["intercept"].mean() + X @ draws["beta"].mean((0, 1)) > 0) == (y >
 """
 
 
+@pytest.mark.slow
 def test_parallel_chains_of_a_probit():
     root = Path(__file__).parent.parent
     result = subprocess.run(

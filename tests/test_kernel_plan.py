@@ -61,7 +61,7 @@ def test_a_term_on_any_site_reaches_the_steps_that_move_it(name):
         return set(itertools.compress(sorted(z), dce_jaxpr(value(z).jaxpr, [True])[1]))
 
     @cache
-    def moved_by(parts, frozen, swept):
+    def moved_by(*_):
         def sweep(z):
             block = Program(MODELS[name], (), {}, plan.facts).run(z).blocks[0]
             return adapter.sweep(jax.random.key(0), block, adapter.untuned(), Clock(0, 0))[0]
@@ -74,7 +74,7 @@ def test_a_term_on_any_site_reaches_the_steps_that_move_it(name):
             {site} if site in z else used_by(site),
         )
         adapter = plan.sweeps[0].adapter
-        shape = str(getattr(adapter, "parts", None)), str(getattr(adapter, "frozen", None)), adapter.swept
+        shape = getattr(adapter, "moved", None), adapter.swept
         assert needs and needs <= {*plan.nuts, *plan.flips}, site
         assert not needs & (moved_by(*shape) | set(plan.slices)), site
         assert "term" not in plan.dropped, site

@@ -1,6 +1,7 @@
 """The model functions as NumPyro building blocks, without our kernel."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,8 +9,6 @@ import numpyro
 import optax
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpyro import handlers
 from numpyro.infer import NUTS, SVI, Predictive, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
@@ -19,7 +18,6 @@ from scipy import integrate, stats
 
 from pfr_numpyro import models
 from pfr_numpyro.kernel.distributions import BetaPrimeScale
-from pfr_numpyro.regression.collapsed_response import CollapsedResponse, Term
 from tests.kernel_support import MODELS, factor_data, quick_compilation, with_gaps  # noqa: F401
 
 X, y = factor_data(8, 4)
@@ -180,6 +178,7 @@ def test_plain_nuts_refuses_a_point_mass_and_names_our_kernel(model):
         jax.eval_shape(lambda: NUTS(model).init(KEY, 10))
 
 
+@pytest.mark.slow
 def test_svi_with_optax_fits_the_marginal_form():
     X, y = factor_data(40, 6)
     model = partial(models.partial_factor, n_factors=2, marginal=True)
@@ -223,16 +222,23 @@ def test_scales_have_a_normalised_density_that_their_draws_follow(bounds):
     assert stats.kstest(scale.sample(KEY, (4000,)), partial(np.interp, xp=grid, fp=mass)).pvalue > 1e-3
 
 
-@settings(max_examples=12, derandomize=True, deadline=None)
-@given(st.sampled_from([3, 9]), st.integers(0, 1000))
-def test_the_collapsed_response_is_the_dense_normal(n, seed):
-    rng = np.random.default_rng(seed)
-    wide, other = Term(rng.normal(size=(n, 2)), 100.0), Term(rng.normal(size=(n, 4)), rng.lognormal(0, 2, 4))
-    sigma, observed, response = rng.lognormal(), np.arange(n) != 1, rng.normal(size=n)
-    design = np.hstack([wide.scaled, other.scaled])[observed]
-    normal = stats.multivariate_normal(cov=design @ design.T + sigma**2 * np.eye(n - 1))
-    density = CollapsedResponse({"a": wide}, {"b": other}, sigma, observed).log_density(response, 0.5)
-    assert density == pytest.approx(normal.logpdf(response[observed] - 0.5) - normal.logpdf(np.zeros(n - 1)))
+def test_the_published_prior_is_that_of_the_paper():
+    model = partial(models.partial_factor, X, y, 2, prior="paper")
+    values = moderate_values(model)
+    trace, site = log_density(model, (), {}, values)[1], SimpleNamespace(**values)
+    sds = {
+        "loadings": site.loading_scale * site.loading_local_scale,
+        "theta": site.loading_scale * site.theta_local_scale,
+        "direct": site.direct_scale * site.direct_local_scale,
+    }
+    expected = {
+        name: stats.halfcauchy.logpdf(value) for name, value in values.items() if name.endswith("scale")
+    }
+    expected |= {name: np.log(values[name] * (1 + values[name] ** 2) ** -1.5) for name in ("sigma", "psi")}
+    for name, sd in (sds | {"x_mean": 100, "alpha": 100, "scores": 1}).items():
+        expected[name] = stats.norm.logpdf(values[name], 0, sd)
+    found = {name: float(trace[name]["fn"].log_prob(value).sum()) for name, value in values.items()}
+    assert found == pytest.approx({name: value.sum() for name, value in expected.items()})
 
 
 BAD_CALLS = {

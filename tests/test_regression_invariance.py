@@ -13,7 +13,9 @@ from tests.regression_problems import Problem, wrap
 
 
 def relocation_ignores_y(on, relocate, stream, local, scale, columns, given, threshold):
-    moved, after = relocate(stream, local, scale, columns, given._replace(target=given.target * ~on), threshold)
+    moved, after = relocate(
+        stream, local, scale, columns, given._replace(target=given.target * ~on), threshold
+    )
     return moved, after._replace(target=given.target)
 
 
@@ -30,10 +32,14 @@ def scores_ignore_weights_of_y(on, correct, stream, residuals, variance, sigma, 
     return correct(stream, residuals, variance, sigma, jnp.where(on, weights > 0, weights))
 
 
-def psi_ignores_y(on, update, sampler, stream, state, data, clock):
-    """As Appendix A of the paper has it: λ stays, and ψ is drawn from X alone."""
+def psi_ignores_direct_effects(on, update, sampler, stream, state, data, clock):
+    """ψ is drawn from X alone, and λ follows it whatever its prior says."""
     wrong = super(PaperSampler, sampler).update_noise(stream, state, data, clock)
-    return jax.tree.map(lambda *pair: jnp.where(on, *pair), wrong, update(sampler, stream, state, data, clock))
+    direct = state.response.direct.coefficients * wrong.factors.psi / state.factors.psi
+    wrong = wrong._replace(response=state.response.with_effects(direct=direct))
+    return jax.tree.map(
+        lambda *pair: jnp.where(on, *pair), wrong, update(sampler, stream, state, data, clock)
+    )
 
 
 DEFAULT_FAULTS = {
@@ -42,7 +48,9 @@ DEFAULT_FAULTS = {
     "loadings ignore X's weights": wrap(factors, "score_statistics", loadings_ignore_weights),
     "scores ignore y's weights": wrap(rows, "_correction", scores_ignore_weights_of_y),
 }
-PAPER_FAULTS = {"psi ignores y": wrap(PaperSampler, "update_noise", psi_ignores_y)}
+PAPER_FAULTS = {
+    "psi ignores the direct effects": wrap(PaperSampler, "update_noise", psi_ignores_direct_effects)
+}
 PROBLEMS = {
     "default, with a cached Gram matrix": Problem(floor=0.8, spare_factors=1, faults=DEFAULT_FAULTS),
     "paper": Problem("paper", faults=PAPER_FAULTS),
@@ -56,12 +64,16 @@ LONGER = {
 }
 
 
-@pytest.mark.parametrize("name", [*PROBLEMS, *(pytest.param(name, marks=pytest.mark.slow) for name in LONGER)])
+@pytest.mark.parametrize(
+    "name", [*PROBLEMS, *(pytest.param(name, marks=pytest.mark.slow) for name in LONGER)]
+)
 def test_sweep_leaves_the_joint_distribution_unchanged(name):
     (PROBLEMS | LONGER)[name].invariance.drift().assert_exact()
 
 
-@pytest.mark.parametrize(("name", "fault"), [(name, fault) for name in PROBLEMS for fault in PROBLEMS[name].faults])
+@pytest.mark.parametrize(
+    ("name", "fault"), [(name, fault) for name in PROBLEMS for fault in PROBLEMS[name].faults]
+)
 def test_a_planted_fault_is_caught(name, fault):
     PROBLEMS[name].invariance.drift(fault, problems=20_000).assert_caught()
 

@@ -1,5 +1,7 @@
 """Each fast path of the regression against a slow and obvious calculation."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from pfr_numpyro import RegressionPrior
 from pfr_numpyro.core.random import try_bounded_gamma
-from pfr_numpyro.core.stream import with_stream
-from pfr_numpyro.regression import collapsed as block
-from pfr_numpyro.regression.marginal import integrate_scores
-from pfr_numpyro.regression.prior import ScalePrior
-from pfr_numpyro.regression.probit import signed_normal
-from pfr_numpyro.regression.relocation import relocate_scales
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.scales import ScalePrior
+from pfr_numpyro.core.stream import Stream, with_stream
+from pfr_numpyro.regression import coefficients, collapsed
+from pfr_numpyro.regression.adapter import CollapsedResponse
+from pfr_numpyro.regression.likelihoods.probit import signed_normal
+from pfr_numpyro.regression.start import prepare_data
+from pfr_numpyro.regression.state import Effects, integrate_scores
+from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.terms.horseshoe import relocate_scales
 from pfr_numpyro.run.runner import numerics
 
 seeds = given(st.integers(0, 2**32 - 1))
@@ -43,56 +50,108 @@ def test_beta_is_the_regression_of_the_dense_joint_covariance(seed):
     y_variance = theta_star @ theta_star + 2 * gamma @ loadings @ theta_star + gamma @ covariance @ gamma
     beta = np.linalg.solve(covariance, with_y)
 
-    marginal = integrate_scores(loadings.T, psi, mean, theta_star, gamma)
+    marginal = integrate_scores(loadings.T, psi, mean, Effects(theta_star, gamma))
     np.testing.assert_allclose(marginal.beta, beta, atol=1e-9)
     np.testing.assert_allclose(marginal.factor_variance, y_variance - with_y @ beta, atol=1e-9)
     np.testing.assert_allclose(marginal.intercept_shift + beta @ mean, gamma @ mean, atol=1e-9)
 
 
+def weighted_problem(n, seed):
+    """A state with random scales, rows with random weights and one without a response, and dense oracles."""
+    rng, sampler = np.random.default_rng(seed), RegressionSampler.build(RegressionPrior(), "continuous", 3, 1)
+    X, y, offset = rng.normal(size=(n, 3)), rng.normal(size=n), rng.normal(size=n)
+    X[:, 1], weights = X[:, 0], rng.lognormal(size=n) * (np.arange(n) != 1)
+    data = prepare_data(X, y, rng.normal(size=(n, 1)), 1, 0.1)
+    data = data._replace(response=data.response._replace(weights=weights, offset=offset))
+    (factors, response), seen = (state := sampler.start(data, 1, rng)[0]), weights > 0
+    data = coefficients.with_fixed_grams(sampler, data, [term.local_scale for term in response.terms])
+    columns = np.hstack([data.response.covariates, X, factors.scores.T, X])[seen]
+
+    def prior_sd(scales):
+        direct, theta = response.direct.local_scale, response.theta.local_scale * factors.loading_scale
+        return np.concatenate([[100, 100], scales[1] * direct, scales[2] * theta, np.full(3, scales[3])])
+
+    def log_density(target, scales):
+        covariance = np.diag(scales[0] ** 2 / weights[seen]) + columns * prior_sd(scales) ** 2 @ columns.T
+        return stats.multivariate_normal(cov=covariance).logpdf(target[seen])
+
+    scales = np.array(response.scales)
+    scaled = columns * (weights[seen] / scales[0] ** 2)[:, None]
+    precision = columns.T @ scaled + np.diag(prior_sd(scales) ** -2.0)
+    posterior = np.linalg.solve(precision, (y - offset)[seen] @ scaled), precision
+    state, data = jax.tree.map(jnp.asarray, (state, data))
+    return SimpleNamespace(**locals())
+
+
+WIDE_AND_TALL = pytest.mark.parametrize("n", [5, 20])
+
+
 @quick
 @seeds
-@pytest.mark.parametrize("compress", [False, True])
-def test_collapsed_likelihood_is_the_dense_normal_density(compress, seed):
-    rng = np.random.default_rng(seed)
-    n, blocks = 12, [rng.normal(size=(12, width)) for width in (3, 2, 1, 1)]
-    blocks[0][:, 1] = blocks[0][:, 0]
-    design, covariates, y, offset = block.compress_rows(*blocks) if compress else blocks
-    system = block.Collapsed([jnp.eye(len(y)), design @ design.T], covariates, y[:, 0], offset[:, 0], n, 7.0)
+@WIDE_AND_TALL
+def test_the_scales_likelihood_is_the_dense_normal_density(n, seed):
+    it = weighted_problem(n, seed)
+    design = coefficients.weighted_design(it.sampler, it.state, it.data)
+    assert design.tall == (n == 20) == (not it.data.response.grams)
+    system = coefficients.build_system(
+        it.sampler, it.state, it.data, design.compressed() if design.tall else design
+    )
+    first, second = (
+        float(system.factorize(scales).log_likelihood) - it.log_density(it.y - it.offset, scales)
+        for scales in (it.scales, it.rng.lognormal(size=4))
+    )
+    assert first == pytest.approx(second, abs=1e-6)
 
-    def gap(log_scales):
-        sigma, omega = np.exp(log_scales)
-        dense = sigma**2 * np.eye(n) + omega**2 * blocks[0] @ blocks[0].T + 49 * blocks[1] @ blocks[1].T
-        exact = stats.multivariate_normal(blocks[3][:, 0], dense).logpdf(blocks[2][:, 0])
-        return float(block.factorize(system, log_scales, 0.0).log_likelihood) - exact
 
-    assert gap(rng.normal(size=2)) == pytest.approx(gap(np.zeros(2)), abs=1e-6)
+@quick
+@seeds
+@WIDE_AND_TALL
+def test_the_collapsed_response_is_the_dense_normal_density(n, seed):
+    it = weighted_problem(n, seed)
+    y, response = it.rng.normal(size=n), CollapsedResponse(it.sampler, it.state, it.data)
+    found = response.log_density(SimpleNamespace(values={"y": y}, inputs={"offset": 0.5}))
+    assert found == pytest.approx(it.log_density(y - 0.5, it.scales) - it.log_density(0 * y, it.scales))
+
+
+@WIDE_AND_TALL
+def test_coefficients_follow_their_dense_posterior(n):
+    it, count = weighted_problem(n, 0), 20_000
+    response = CollapsedResponse(it.sampler, it.state, it.data)
+    block = SimpleNamespace(values={"y": it.y}, inputs={"offset": it.offset})
+    sites, (mean, precision) = (
+        many(lambda stream: response.draw_coefficients(stream, block), count),
+        it.posterior,
+    )
+    draws = np.hstack([sites[name] for name in ("alpha", "direct", "theta", "ridge")])
+    white = (draws - mean) @ np.linalg.cholesky(precision)
+    assert np.abs(white.mean(0)).max() < 4 / np.sqrt(count)
+    assert np.abs(np.cov(white.T) - np.eye(9)).max() < 4 * np.sqrt(2 / count)
+
+
+def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():
+    it, kept = weighted_problem(5, 0), np.arange(5) != 1
+
+    @jax.jit
+    def sweep(junk):
+        factors = it.data.factors._replace(X=it.data.factors.X.at[1].set(junk), weights=1.0 * kept)
+        response = it.data.response._replace(y=it.data.response.y.at[1].set(junk), grams={})
+        moved = it.sampler.sweep(jax.random.key(0), it.state, it.data._make([factors, response]), Clock(0, 0))
+        return moved._replace(factors=moved.factors._replace(scores=moved.factors.scores[:, kept]))
+
+    assert sweep(0.0).response.sigma != it.state.response.sigma
+    jax.tree.map(np.testing.assert_allclose, sweep(0.0), sweep(1e3))
 
 
 def test_a_scale_on_its_bound_keeps_a_usable_factorization():
-    system = block.Collapsed([jnp.eye(3)], jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3, 1.0)
-    arguments = (system, jnp.ones(1), [ScalePrior(1.0, low=1.0)], jnp.zeros((1, 2)))
-    _, _, factors, _ = with_stream(block.update_global_scales, jax.random.key(0), *arguments)
-    np.testing.assert_allclose(factors.root, np.eye(3))
-
-
-def test_coefficients_follow_their_dense_posterior():
-    rng = np.random.default_rng(0)
-    design, y, scale, sigma, count = (
-        rng.normal(size=(3, 5)),
-        rng.normal(size=3),
-        rng.uniform(0.5, 2, 5),
-        0.7,
-        20_000,
+    design = collapsed.Design(*jnp.zeros((2, 3, 0)), jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3)
+    arguments = (
+        collapsed.System(design, [], 1.0),
+        jnp.ones(1),
+        [ScalePrior(1.0, low=1.0)],
+        jnp.zeros((1, 2)),
     )
-    root = np.linalg.cholesky(sigma**2 * np.eye(3) + design * scale**2 @ design.T)
-    draws = many(
-        lambda stream: block.draw_coefficients(stream, root, y, sigma, [(design, scale[None])])[0][0], count
-    )
-
-    precision = design.T @ design / sigma**2 + np.diag(scale**-2.0)
-    white = (draws - np.linalg.solve(precision, design.T @ y / sigma**2)) @ np.linalg.cholesky(precision)
-    assert np.abs(white.mean(0)).max() < 4 / np.sqrt(count)
-    assert np.abs(np.cov(white.T) - np.eye(5)).max() < 4 * np.sqrt(2 / count)
+    _, _, factorization, _ = with_stream(collapsed.update_global_scales, jax.random.key(0), *arguments)
+    np.testing.assert_allclose(factorization.root, np.eye(3))
 
 
 def test_relocation_returns_the_covariance_of_its_new_scales():
@@ -102,12 +161,12 @@ def test_relocation_returns_the_covariance_of_its_new_scales():
     def covariance(scales):
         return np.eye(5) + 0.25 * design * scales**2 @ design.T
 
-    start = covariance(local)
-    arguments = map(jnp.asarray, (local, 0.5, 1.0, design, y, start, np.linalg.cholesky(start)))
-    moved, new = with_stream(relocate_scales, jax.random.key(0), *arguments, 3.0, 6)
+    given = collapsed.Residual(y, 1.0, covariance(local), np.linalg.cholesky(covariance(local)))
+    arguments = jax.tree.map(jnp.asarray, (local, 0.5, design, given))
+    moved, new = with_stream(relocate_scales, jax.random.key(0), *arguments, 3.0)
     assert sorted(moved[moved > 3]) == [8, 30]
     assert not np.array_equal(moved, local)
-    np.testing.assert_allclose(new, covariance(np.asarray(moved)), atol=1e-9)
+    np.testing.assert_allclose(new.root @ new.root.T, covariance(np.asarray(moved)), atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -141,3 +200,28 @@ def test_a_stream_hands_out_each_number_once():
     for power in (1, 2):
         correlation = np.corrcoef(np.column_stack([normals, uniforms]).T ** power)
         assert np.abs(correlation - np.eye(7)).max() < 4 / np.sqrt(20_000)
+
+
+@pytest.mark.parametrize(
+    "repeat",
+    [
+        lambda take: jax.lax.fori_loop(0, 3, lambda _, total: total + take(), 0.0),
+        lambda take: jax.lax.scan(lambda total, _: (total + take(), None), 0.0, length=3)[0],
+        lambda take: jax.lax.while_loop(lambda total: total < 1, lambda total: total + 1 + take(), 0.0),
+        lambda take: jax.vmap(lambda value: value + take())(jnp.zeros(3)),
+    ],
+    ids=["fori_loop", "scan", "while_loop", "vmap"],
+)
+@pytest.mark.parametrize("branch", [False, True])
+def test_a_stream_refuses_to_repeat_its_numbers_in_a_loop(repeat, branch):
+    def update(stream):
+        return repeat((lambda: stream.cond(True, stream.uniform, 0.0)) if branch else stream.uniform)
+
+    with pytest.raises(RuntimeError, match="same numbers"):
+        with_stream(update, jax.random.key(0))
+
+
+def test_a_branch_takes_numbers_of_its_own():
+    stream = Stream({"uniform": jnp.arange(3.0)})
+    taken = [stream.uniform(), stream.cond(jnp.array(True), stream.uniform, -1.0), stream.uniform()]
+    assert taken == [0, 1, 2]

@@ -11,8 +11,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, SamplingError, datasets
-from pfr_numpyro.estimators import regression_run
+from pfr_numpyro.regression.paper import PaperFactorEffects
+from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.terms.base import TermState
 from pfr_numpyro.run import memory, runner
+from pfr_numpyro.run.diagnostics import mixing
 from tests.regression_support import N, P, problem, short_fit, z_scores
 
 X, y, X_new, y_new = problem()
@@ -41,16 +44,20 @@ def test_real_spectra_converge_by_default():
     assert (table.r_hat < 1.05).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [0.0, 0.2])
 def test_intervals_cover_across_problems(missing):
-    shares = []
-    for seed in range(12):
+    """The tolerance is fixed: three of the standard errors that are allowed. Wrong widths must fall outside it."""
+    errors = []
+    for seed in range(50):
         rng = np.random.default_rng(seed)
         train, target, new, new_target = problem(seed)
         train, new = (rows.mask(rng.random(rows.shape) < missing) for rows in (train, new))
         lower, upper = short_fit(train, target, num_warmup=150, num_samples=200).predict_interval(new).T
-        shares.append(np.mean((lower < new_target) & (new_target < upper)))
-    assert abs(np.mean(shares) - 0.9) < 3 * stats.sem(shares)
+        errors.append(abs(2 * new_target - lower - upper) / (upper - lower))
+    narrow, shares, wide = (np.mean(np.array(errors) < width, axis=1) for width in (0.85, 1, 1.2))
+    assert stats.sem(shares) < 0.01
+    assert narrow.mean() < 0.87 < shares.mean() < 0.93 < wide.mean()
 
 
 def test_predictions_are_those_of_the_draws(fitted):
@@ -62,12 +69,33 @@ def test_predictions_are_those_of_the_draws(fitted):
     np.testing.assert_allclose(stats.norm.cdf(upper, draws, sds).mean(axis=(0, 1)), 0.75)
 
 
+def log_likelihood(model):
+    sds = model.idata_.posterior["residual_sd"].values[..., None]
+    return stats.norm.logpdf(y.to_numpy(), prediction_draws(model, X), sds)
+
+
+def log_mean_exp(values):
+    """For each row, with its Monte Carlo error."""
+    ratios = np.exp(values) / np.exp(values).mean(axis=(0, 1))
+    return np.log(np.exp(values).mean(axis=(0, 1))), ratios.std(axis=(0, 1)) / np.sqrt(mixing(ratios).ess)
+
+
+def test_log_likelihood_is_of_y_given_x(fitted):
+    np.testing.assert_allclose(fitted.idata_.log_likelihood["y"], log_likelihood(fitted), atol=1e-8)
+
+
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
-def test_log_likelihood_is_of_y_given_x_and_serves_loo(fitted):
-    sds = fitted.idata_.posterior["residual_sd"].values[..., None]
-    expected = stats.norm.logpdf(y.to_numpy(), prediction_draws(fitted, X), sds)
-    np.testing.assert_allclose(fitted.idata_.log_likelihood["y"], expected, atol=1e-8)
-    assert az.loo(fitted.idata_).elpd < expected.mean(axis=(0, 1)).sum() + N
+def test_loo_matches_refits_without_each_response(fitted):
+    loo = az.loo(fitted.idata_, pointwise=True)
+    rows = np.flatnonzero(loo.pareto_k < 0.5)[:10]
+    refits = [short_fit(X, y.mask(y.index == row), num_warmup=200, num_samples=1000) for row in rows]
+    exact, error = log_mean_exp(
+        np.dstack([log_likelihood(fit)[..., row] for fit, row in zip(refits, rows, strict=True)])
+    )
+    tolerance = 4 * np.linalg.norm([error, log_mean_exp(-log_likelihood(fitted)[..., rows])[1]])
+    assert abs(loo.elpd_i.values[rows].sum() - exact.sum()) < tolerance
+    # The fit to the training rows themselves is too good, by far more than that.
+    assert log_mean_exp(log_likelihood(fitted))[0][rows].sum() - exact.sum() > 2 * tolerance
 
 
 def test_units_offsets_and_order_do_not_matter(fitted):
@@ -90,15 +118,8 @@ def test_float32_samples_the_same_posterior(fitted):
 
 
 def test_float32_comes_back_from_a_huge_local_scale(monkeypatch):
-    start = regression_run.starting_states
-
-    def far_out(*arguments):
-        states = start(*arguments)
-        return [
-            state._replace(theta_local_scale=np.array([1e5, 1.0]), theta=np.full(2, 0.1)) for state in states
-        ]
-
-    monkeypatch.setattr(regression_run, "starting_states", far_out)
+    far_out = TermState(np.full(2, 0.1), np.float64(1), np.array([1e5, 1.0]))
+    monkeypatch.setattr(PaperFactorEffects, "start", lambda *_: far_out)
     model = short_fit(X, y, n_factors=2, prior="paper", dtype="float32", num_warmup=200)
     assert model.score(X_new, y_new) > 0.5
 
@@ -134,12 +155,12 @@ def test_unconverged_chains_run_on_unless_thinning_is_given():
 
 
 def test_a_non_finite_chain_raises(monkeypatch):
-    start = regression_run.starting_states
+    start = RegressionSampler.start_factors
 
     def poisoned(*arguments):
         return [state._replace(scores=state.scores * np.nan) for state in start(*arguments)]
 
-    monkeypatch.setattr(regression_run, "starting_states", poisoned)
+    monkeypatch.setattr(RegressionSampler, "start_factors", poisoned)
     with pytest.raises(SamplingError, match="non-finite"):
         short_fit(X, y)
 
@@ -178,6 +199,7 @@ def test_a_gap_widens_the_interval_only_where_it_matters(fitted):
     assert fitted.predict(empty, return_std=True)[1] == pytest.approx(y.std(), rel=0.25)
 
 
+@pytest.mark.slow
 def test_rows_without_a_response_inform_the_factors():
     errors = []
     for seed in range(4):

@@ -28,7 +28,9 @@ class SparseProblem(Problem):
 
     def simulate(self, key):
         site_key, latent_key = jax.random.split(key)
-        sites, mean, data = self.sample_sites(site_key, models.sparse_partial_factor, expected_direct_effects=self.expected)
+        sites, mean, data = self.sample_sites(
+            site_key, models.sparse_partial_factor, expected_direct_effects=self.expected
+        )
         state = with_stream(self.sampler(self.k).from_sites, latent_key, sites, data, mean)
         del sites["y"]
         return (sites, state.response.latent_y), data
@@ -84,7 +86,11 @@ FAULTS = {
         wrap(loadings, "active_set_log_prior", lambda on, prior, *args: jnp.where(on, 0, prior(*args))),
     ),
     "clusters ignore the loadings that they gain and lose": (
-        wrap(clusters, "two_sided_evidence", lambda on, evidence, *args: jnp.where(on, -jnp.inf, evidence(*args))),
+        wrap(
+            clusters,
+            "two_sided_evidence",
+            lambda on, evidence, *args: jnp.where(on, -jnp.inf, evidence(*args)),
+        ),
         "together",
     ),
 }
@@ -100,7 +106,10 @@ OTHERS = {
 
 @pytest.mark.parametrize(
     "problem",
-    [pytest.param(DEFAULT, id="default"), *(pytest.param(OTHERS[name], id=name, marks=pytest.mark.slow) for name in OTHERS)],
+    [
+        pytest.param(DEFAULT, id="default"),
+        *(pytest.param(OTHERS[name], id=name, marks=pytest.mark.slow) for name in OTHERS),
+    ],
 )
 def test_sweep_leaves_the_joint_distribution_unchanged(problem):
     problem.invariance.drift().assert_exact(min_moved=0.1)

@@ -3,20 +3,22 @@
 import numpy as np
 import pytest
 
-from pfr_numpyro.regression.sparse.prior import SparsePrior
-from pfr_numpyro.regression.sparse.state import nonzero_beta
-from pfr_numpyro.regression.state import RegressionState
 from tests.regression_support import short_fit
-from tests.sparse_support import against_enumeration, against_importance_sampling
+from tests.sparse_support import against_enumeration, against_importance_sampling, nonzero_beta
 
 
 @pytest.mark.parametrize("compare", [against_enumeration, against_importance_sampling])
+@pytest.mark.slow
 def test_inclusion_probabilities_match_an_independent_calculation(compare):
     ours, theirs, errors = compare()
+    print(
+        f"greatest difference {abs(ours - theirs).max():.3f}, largest |z| {(abs(ours - theirs) / errors).max():.1f}"
+    )
     assert errors.max() < 0.025 < 0.2 < np.ptp(theirs)
     assert np.all(np.abs(ours - theirs) < 4 * errors)
 
 
+@pytest.mark.slow
 def test_example_1_a_missing_factor_is_made_up_by_direct_effects():
     loadings = np.array([[0, -4, 0, -8, -4, -6, 1, -1, 4, 0], [1, 0, 0, -1, 0, 1, 0, 1, 0, 1]])
     covariance = loadings.T @ loadings + 0.2 * np.eye(10)
@@ -46,12 +48,12 @@ def test_example_2_the_graph_gives_the_zeros_of_beta(c, last_direct, connected):
     beta = gamma + np.linalg.solve(
         loadings.T @ loadings + 0.5 * np.eye(6), (theta - loadings @ gamma) @ loadings
     )
-    fields = dict.fromkeys(RegressionState._fields) | {"loadings": loadings, "theta": theta, "direct": direct}
-    found = nonzero_beta(RegressionState(**fields), SparsePrior("paper"))
+    found = nonzero_beta("paper", loadings, theta, direct)
     assert found.tolist() == (beta != 0).tolist() == [True] * 3 + [connected] * 3
 
 
 @pytest.mark.parametrize(("c", "last_direct", "connected"), EXAMPLE_2)
+@pytest.mark.slow
 def test_example_2_a_fit_finds_whether_the_second_block_matters(c, last_direct, connected):
     loadings, theta, direct = example_2(c, last_direct)
     scores, residuals, noise = np.split(np.random.default_rng(0).normal(size=(4000, 9)), [2, 8], axis=1)

@@ -12,14 +12,11 @@ from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
 from pfr_numpyro.regression.sparse import inclusion, selection
-from pfr_numpyro.regression.sparse.distributions import FactorClusters, Memberships
-from pfr_numpyro.regression.sparse.factor_effects import FactorEffects
 from pfr_numpyro.regression.sparse.memberships import log_total_weight
+from pfr_numpyro.regression.sparse.model import ActiveFactors, FactorClusters, Memberships
 from pfr_numpyro.regression.sparse.point_masses import two_sided_evidence
-from pfr_numpyro.regression.sparse.prior import SparsePrior
-from pfr_numpyro.regression.sparse.state import nonzero_beta
-from pfr_numpyro.regression.state import RegressionState
 from pfr_numpyro.run.runner import numerics
+from tests.sparse_support import nonzero_beta
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25)
 seeds = st.integers(0, 2**31)
@@ -38,9 +35,11 @@ def test_column_evidence_matches_a_dense_inverse(seed, rate):
     design, target, variances = rng.normal(size=(20, 40)), rng.normal(size=20), rng.lognormal(size=40)
     included = np.append([True, False], rng.random(38) < rate)
     with numerics("float64"):
-        regression = inclusion.Regression((design[:, :3], design[:, 3:]), variances, target, 0.3)
+        regression = inclusion.Candidates((design[:, :3], design[:, 3:]), variances, target, 0.3)
         results = jax.device_get(weigh_then_swap(regression, included))
-    for evidence, chosen in zip(results, (included, np.append([False, True], included[2:])), strict=True):
+    for (_, evidence), chosen in zip(
+        results, (included, np.append([False, True], included[2:])), strict=True
+    ):
         inverse = np.linalg.inv(0.09 * np.eye(20) + design * variances * chosen @ design.T)
         np.testing.assert_allclose(evidence.precision, np.diag(design.T @ inverse @ design), rtol=1e-8)
         np.testing.assert_allclose(evidence.linear, target @ inverse @ design, atol=1e-8)
@@ -49,19 +48,19 @@ def test_column_evidence_matches_a_dense_inverse(seed, rate):
 def test_taking_out_an_overwhelming_effect_keeps_its_digits():
     design = np.random.default_rng(0).normal(size=(20, 40))
     with numerics("float64"):
-        regression = inclusion.Regression((design,), np.ones(40), design[:, 0], 1e-4)
-        swapped = jax.device_get(weigh_then_swap(regression, np.arange(40) == 0)[1])
+        regression = inclusion.Candidates((design,), np.ones(40), design[:, 0], 1e-4)
+        swapped = jax.device_get(weigh_then_swap(regression, np.arange(40) == 0)[1][1])
     rest = design - np.outer(design[:, 1], design[:, 1] @ design) / (1e-8 + design[:, 1] @ design[:, 1])
     np.testing.assert_allclose(swapped.precision[2:], (design * rest).sum(0)[2:] / 1e-8, rtol=1e-4)
 
 
 @seeded
 @given(st.floats(0.1, 100), st.floats(-20, 20), st.floats(0.01, 4), st.floats(0, 3))
-def test_two_sided_evidence_is_a_ratio_of_normal_densities(precision, linear, variance, place):
-    slab = stats.norm.logpdf(linear / precision, [-place, place], np.sqrt(variance + 1 / precision))
+def test_two_sided_evidence_is_a_ratio_of_normal_densities(precision, linear, variance, location):
+    slab = stats.norm.logpdf(linear / precision, [-location, location], np.sqrt(variance + 1 / precision))
     expected = special.logsumexp(slab, b=0.5) - stats.norm.logpdf(linear / precision, 0, precision**-0.5)
     with numerics("float64"):
-        assert float(two_sided_evidence(precision, linear, variance, place)) == pytest.approx(
+        assert float(two_sided_evidence(precision, linear, variance, location)) == pytest.approx(
             expected, abs=1e-8
         )
 
@@ -77,9 +76,9 @@ def test_two_sided_evidence_is_a_ratio_of_normal_densities(precision, linear, va
             ),
             2,
         ),
-        (lambda: FactorEffects(jnp.repeat(jnp.eye(4), np.array([2, 2, 1, 3]), axis=0), jnp.arange(4)), 2),
-        (lambda: FactorEffects(jnp.ones((2, 4)), jnp.array([3, 1, 3, 3])), 2),
-        (lambda: FactorEffects(jnp.zeros((2, 4)), jnp.array([3, 1, 3, 3])), 2),
+        (lambda: ActiveFactors(jnp.repeat(jnp.eye(4), np.array([2, 2, 1, 3]), axis=0), jnp.arange(4)), 2),
+        (lambda: ActiveFactors(jnp.ones((2, 4)), jnp.array([3, 1, 3, 3])), 2),
+        (lambda: ActiveFactors(jnp.zeros((2, 4)), jnp.array([3, 1, 3, 3])), 2),
     ],
 )
 def test_discrete_priors_sample_their_own_densities(make, levels):
@@ -108,9 +107,6 @@ def test_the_total_weight_is_a_sum_over_the_sets_within_a_cluster(seed):
     assert found == pytest.approx(np.log(expected), abs=1e-10)
 
 
-find_nonzero = jax.jit(nonzero_beta, static_argnums=1)
-
-
 @seeded
 @given(seeds, st.sampled_from(["default", "paper"]))
 def test_nonzero_coefficients_are_those_connected_to_an_effect(seed, family):
@@ -118,8 +114,7 @@ def test_nonzero_coefficients_are_those_connected_to_an_effect(seed, family):
     loadings, theta, direct = (1.0 * (rng.random(shape) < 0.13) for shape in ((6, 14), 6, 14))
     _, component = connected_components(np.block([[np.eye(6), loadings], [loadings.T, np.eye(14)]]))
     sources = component[np.append(theta, direct * (family == "paper")) != 0]
-    fields = dict.fromkeys(RegressionState._fields) | {"loadings": loadings, "theta": theta, "direct": direct}
-    found = find_nonzero(RegressionState(**fields), SparsePrior(family))
+    found = nonzero_beta(family, loadings, theta, direct)
     np.testing.assert_array_equal(found, np.isin(component[6:], sources) | (direct != 0))
 
 

@@ -19,7 +19,7 @@ from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_grou
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.regression.coefficients import with_fixed_grams
-from pfr_numpyro.regression.factor_model import FactorModel, distance_limits
+from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_stored
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.start import prepare_data
@@ -121,7 +121,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
 
         covariates, floor = (
             design.standardized(table.values, design.is_covariate),
-            rank.noise_floor(predictors, n_factors, prior),
+            rank.noise_floor(predictors, n_factors, prior.noise_floor, prior.min_noise),
         )
         data = prepare_data(
             predictors, (response.values - response.center) / response.scale, covariates, n_factors, floor
@@ -165,13 +165,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self._design = Design(*(idata["constant_data"].dataset[name].values for name in Design._fields))
-        self._factor_model = FactorModel(
-            *(idata["factor_model"].dataset[name].values for name in FactorModel._fields)
-        )
+        self._factor_model = from_stored(*(idata["factor_model"].dataset[name].values for name in STORED))
         # A tree that names no likelihood has the plain one.
         named, listed = idata["posterior"].attrs.get("likelihood"), likelihoods_for(self._response_kind)
         self._likelihood = listed[0] if named is None else {each.name: each for each in listed}[named]
-        self.n_factors_ = self._factor_model.loadings.shape[1]
+        self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
         super()._adopt(idata, columns)._adopt_selection()
@@ -201,7 +199,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
         check_is_fitted(self)
         design, loadings = self._design, np.zeros((self.n_features_in_, self.n_factors_))
-        loadings[design.is_predictor] = self._factor_model.loadings * design.scale[design.is_predictor, None]
+        loadings[design.is_predictor] = (self._factor_model.loadings * design.scale[design.is_predictor]).T
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
 
     def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:

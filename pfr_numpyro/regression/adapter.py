@@ -100,7 +100,9 @@ class RegressionAdapter:
         data = Data(FactorData._make(factors), ResponseData._make([*response, {}]))
         if not is_traced(X):
             scales = (block.statistics.get(term.local_site, np.ones(term.size)) for term in spec.terms)
-            data = coefficients.with_fixed_grams(spec, data, [None if is_traced(each) else each for each in scales])
+            data = coefficients.with_fixed_grams(
+                spec, data, [None if is_traced(each) else each for each in scales]
+            )
         return jax.tree.map(jnp.asarray, data)
 
     def _read_state(self, stream: Stream, block: Block, data: Data) -> State:

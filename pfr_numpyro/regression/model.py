@@ -179,7 +179,8 @@ def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:
         return given
     if not spec.prior.noise_floor:
         return spec.prior.min_noise
-    return block.statistic("noise_floor", lambda X: rank.noise_floor(X, spec.n_factors, spec.prior), ())
+    bounds = spec.prior.noise_floor, spec.prior.min_noise
+    return block.statistic("noise_floor", lambda X: rank.noise_floor(X, spec.n_factors, *bounds), ())
 
 
 def _observe_response(

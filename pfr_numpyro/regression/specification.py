@@ -131,7 +131,9 @@ class Specification:
 
     def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
         """The scores, the loadings and their prior's parameters, from the sites."""
-        return factors._replace(scores=sites["scores"].T, loadings=sites["loadings"].T, loading_scale=sites["loading_scale"])
+        return factors._replace(
+            scores=sites["scores"].T, loadings=sites["loadings"].T, loading_scale=sites["loading_scale"]
+        )
 
     def from_sites(
         self, stream: Stream, sites: Mapping[str, Array], data: RegressionData, mean: Array

@@ -5,7 +5,6 @@ NumPyro's statement integrates them out, and the kernel draws them afresh before
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 

@@ -1,6 +1,5 @@
 """The probit: the class is the sign of a normal latent response. The sweep takes the classes as ±1."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
