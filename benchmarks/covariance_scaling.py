@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
+from pfr_numpyro.core.pool import draw_pool
 
 from benchmarks.covariance_common import timed_fit
 from pfr_numpyro import FactorCovariance, datasets
-from pfr_numpyro.core.pool import draw_pool
 from pfr_numpyro.core.random import fast_key
 from pfr_numpyro.run import runner
 from pfr_numpyro.run.stores import first_job

@@ -26,7 +26,6 @@ from pfr_numpyro import (
 )
 from pfr_numpyro.run.diagnostics import mixing
 from pfr_numpyro.run.runner import Chunk, advance, chunk_arguments, first_state, numerics
-from pfr_numpyro.run.stores import first_job
 
 MODELS = {
     "regression": PartialFactorRegressor,
@@ -46,12 +45,6 @@ def problem(name, n, p):
     if "gaps" in name:
         X[np.random.default_rng(0).random(X.shape) < 0.02] = np.nan
     return X, y > 0 if "classifier" in name else y
-
-
-def vectorised_chunk(job, sweeps):
-    """The arguments of ``advance`` for all of a job's chains at once, as an accelerator runs them."""
-    chains = range(len(job.states))
-    return chunk_arguments(job, chains, first_state(job, chains), Chunk(0, sweeps, range(0)))
 
 
 def watched_draws(name, device, dtype, seed):
@@ -77,6 +70,11 @@ def largest_z(draws, reference):
 
 def check_models(device, names):
     """Most of the time goes to compiling, so the fits share the cores."""
+    draws, reference = np.random.default_rng(0).normal(size=(2, 4, 1000, 20))
+    wrong = min(largest_z(draws + 0.15, reference), largest_z(1.15 * draws, reference))
+    assert largest_z(draws, reference) < MAX_Z < wrong, (
+        "The comparison must notice a shift or a wrong spread."
+    )
     settings = {"reference": (jax.devices("cpu")[0], "float64", 0)}
     settings |= {dtype: (device, dtype, 1) for dtype in ("float64", "float32")}
     with ThreadPoolExecutor(max(1, cpu_count() // 2)) as pool:
@@ -97,9 +95,10 @@ def check_models(device, names):
 def milliseconds_a_sweep(name, n, p, k, dtype, sweeps):
     """For one chain, after compiling."""
     estimator = MODELS[name](k, num_chains=1, dtype=dtype, random_state=0)
-    job = first_job(partial(estimator.fit, *problem(name, n, p)))
+    job = estimator._prepare(*problem(name, n, p)).job
     with numerics(dtype):
-        sampler, keys, state, data, counts = vectorised_chunk(job, sweeps)
+        chain, chunk = range(1), Chunk(0, sweeps, range(0))
+        sampler, keys, state, data, counts = chunk_arguments(job, chain, first_state(job, chain), chunk)
         state = jax.block_until_ready(advance(sampler, keys, state, data, counts))[0]
         start = time.perf_counter()
         jax.block_until_ready(advance(sampler, keys, state, data, counts))

@@ -83,7 +83,7 @@ def time_fit(kind, X, y):
         spans.append((start, time.process_time()))
         return run
 
-    caller = "inference.covariance" if kind == "covariance" else "estimators.regression_base"
+    caller = "covariance.chains" if kind == "covariance" else "estimators.regression_sampling"
     with mock.patch(f"pfr_numpyro.{caller}.run_chains", timed_run):
         whole = seconds(lambda: model.fit(X, y))
         after = time.process_time() - spans[0][0] - sum(stop - start for start, stop in spans)

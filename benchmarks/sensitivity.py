@@ -1,7 +1,7 @@
 """The paper's Table A.1: prediction, and the size of λ, as λ's prior variance is varied."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +10,12 @@ import pandas as pd
 from benchmarks.real_data import with_error
 from benchmarks.regression_methods import MOST_FACTORS, heuristic_n_factors
 from pfr_numpyro import RegressionPrior, datasets
-from pfr_numpyro.regression.prior import HALF_CAUCHY, ScalePrior
-from pfr_numpyro.regression.start import prepare_data, starting_states
-from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.paper import PaperSampler
+from pfr_numpyro.regression.start import prepare_data
+from pfr_numpyro.regression.terms.base import Term
 from pfr_numpyro.run.diagnostics import mixing
-from pfr_numpyro.run.runner import Schedule, numerics, run_chains
+from pfr_numpyro.run.runner import make_job, numerics, run_chains
+from pfr_numpyro.run.schedule import Schedule
 
 # Relative MSPE and E‖λ‖, by c. None is the horseshoe.
 PUBLISHED = {
@@ -27,48 +28,36 @@ PUBLISHED = {
 CHAINS = 2
 
 
-class PinnedPrior(RegressionPrior):
-    """Pins ω at 1, so that the local scales are λ's prior standard deviations."""
-
-    def global_scales(self, n_features, n_factors, binary):
-        pinned = ScalePrior(HALF_CAUCHY, 1 - 1e-12, 1 + 1e-12)
-        return super().global_scales(n_features, n_factors, binary) | {"direct_scale": pinned}
-
-
-def with_pinned_scales(state, local_scales):
-    return state._replace(
-        scales=state.scales | {"direct_scale": np.float64(1)}, direct_local_scale=local_scales
-    )
-
-
 @dataclass(frozen=True)
-class StudySampler(RegressionSampler):
-    """Records ‖λ‖. Under a ``PinnedPrior`` the local scales stay where they start.
+class FixedVariance(Term):
+    """Direct effects that are N(0, sd²)."""
 
-    They are updated after the last step that reads them, so discarding that update leaves an exact
-    sweep. Scales of at most 1 are never relocated.
-    """
+    name = "direct"
+    scale_prior = None
 
-    def update(self, stream, state, data, clock):
-        moved = super().update(stream, state, data, clock)
-        if isinstance(self.prior, PinnedPrior):
-            return with_pinned_scales(moved, state.direct_local_scale)
-        return moved
+    sd: float
+
+    def read_local_scales(self, X):
+        return np.full(self.size, self.sd)
+
+
+class StudySampler(PaperSampler):
+    """Records ‖λ‖."""
 
     def record(self, state, data):
-        return super().record(state, data) | {"norm": jnp.linalg.norm(state.direct)}
+        return super().record(state, data) | {"norm": jnp.linalg.norm(state.response.direct.coefficients)}
 
 
 def sample(truth, sd, schedule, seed):
     """Draws under the paper's prior, with ``sd`` as λ's prior standard deviation unless it is None."""
-    prior = (RegressionPrior if sd is None else PinnedPrior).resolve("paper")
     n, p = truth.X.shape
-    data = prepare_data(truth.X, truth.y, np.zeros((n, 0)), heuristic_n_factors(truth.X), MOST_FACTORS, prior)
-    states = starting_states(data, MOST_FACTORS, prior, False, CHAINS, np.random.default_rng(seed))
+    sampler = StudySampler.build(RegressionPrior.resolve("paper"), "continuous", p, MOST_FACTORS)
     if sd is not None:
-        states = [with_pinned_scales(state, np.full(p, sd)) for state in states]
+        sampler = replace(sampler, terms=(FixedVariance(p, np.inf, sd), sampler.terms[1]))
+    data = prepare_data(truth.X, truth.y, np.zeros((n, 0)), heuristic_n_factors(truth.X), 0.0)
+    states = sampler.start(data, CHAINS, np.random.default_rng(seed))
     with numerics("float64"):
-        return run_chains(StudySampler(prior), data, states, np.random.SeedSequence(seed), schedule).draws
+        return run_chains(make_job(sampler, data, states, np.random.SeedSequence(seed), schedule)).draws
 
 
 def simulate(sigma, seed):

@@ -1,5 +1,6 @@
 """The model functions as NumPyro building blocks, without our kernel."""
 
+import inspect
 from functools import partial
 from types import SimpleNamespace
 
@@ -241,10 +242,12 @@ def test_the_published_prior_is_that_of_the_paper():
     assert found == pytest.approx({name: value.sum() for name, value in expected.items()})
 
 
+# As users have it, without the tests' check of its annotations.
+unchecked_partial_factor = inspect.unwrap(models.partial_factor)
 BAD_CALLS = {
     r"X\[1, 2\] is inf": lambda: models.mgps(np.where(np.isnan(with_gaps(X, (1, 2))), np.inf, X)),
-    r"X must be .* shape \(any, any\), not \(8,\)": lambda: models.partial_factor(y, y),
-    r"y must be .* shape \(8\), not \(8, 1\)": lambda: models.partial_factor(X, y[:, None]),
+    r"X must be .* shape \(any, any\), not \(8,\)": lambda: unchecked_partial_factor(y, y),
+    r"y must be .* shape \(8\), not \(8, 1\)": lambda: unchecked_partial_factor(X, y[:, None]),
     r"offset must be .* not \(3,\)": lambda: models.partial_factor(X, y, offset=np.ones(3)),
     r"covariates\[0, 0\] is nan": lambda: models.partial_factor(X, y, covariates=with_gaps(X, (0, 0))),
     "X must hold numbers": lambda: models.sparse_partial_factor(pd.DataFrame(X).assign(name="a"), y),

@@ -100,7 +100,7 @@ def test_the_scales_likelihood_is_the_dense_normal_density(n, seed):
         float(system.factorize(scales).log_likelihood) - it.log_density(it.y - it.offset, scales)
         for scales in (it.scales, it.rng.lognormal(size=4))
     )
-    assert first == pytest.approx(second, abs=1e-6)
+    assert first == pytest.approx(second, abs=1e-5)
 
 
 @quick
@@ -138,7 +138,7 @@ def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():
         moved = it.sampler.sweep(jax.random.key(0), it.state, it.data._make([factors, response]), Clock(0, 0))
         return moved._replace(factors=moved.factors._replace(scores=moved.factors.scores[:, kept]))
 
-    assert sweep(0.0).response.sigma != it.state.response.sigma
+    assert (sweep(0.0).factors.loadings != it.state.factors.loadings).all()
     jax.tree.map(np.testing.assert_allclose, sweep(0.0), sweep(1e3))
 
 

@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pfr_numpyro.core.alignment import simple_axes
 from pfr_numpyro.estimators.base import require_count
 from pfr_numpyro.plots import structure
 from pfr_numpyro.plots.canvas import MAIN, MOST_TICKS, MUTED, WIDE, add_legend, canvas, name_ticks, percent
 from pfr_numpyro.plots.columns import feature_axis
 from pfr_numpyro.plots.structure import Fitted, require_fitted
 from pfr_numpyro.run.diagnostics import describe
+from pfr_numpyro.spectral.alignment import simple_axes
 
 CURVES = 4
 LEAST_LOADING = 0.1
