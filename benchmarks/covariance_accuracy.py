@@ -14,12 +14,13 @@ def measure(simulation, n_shards):
     _, lower, upper = model.posterior_.entries(rows, cols, 0.95)
     covered = (lower < truth[rows, cols]) & (truth[rows, cols] < upper)
     variances = np.diag(truth)
-    clear = np.abs(truth[rows, cols]) > 2 * np.sqrt(variances[rows] * variances[cols] / len(simulation.X))
+    standard_error = np.sqrt(variances[rows] * variances[cols] / len(simulation.X))
+    significant = np.abs(truth[rows, cols]) > 2 * standard_error
     return {
         "error / Ledoit-Wolf": np.linalg.norm(model.covariance_ - truth) / np.linalg.norm(baseline - truth),
         "coverage": covered.mean(),
-        "of clear entries": covered[clear].mean(),
-        "share clear": clear.mean(),
+        "of significant entries": covered[significant].mean(),
+        "share significant": significant.mean(),
         "n_factors_": model.n_factors_,
         "restarted": float(model.prior_.normal_probability == 1),
     }

@@ -11,7 +11,7 @@ from sklearn.covariance import ledoit_wolf
 
 from benchmarks.covariance_common import print_means, read_seeds, timed_fit
 from pfr_numpyro import datasets
-from tests.covariance_support import watch_compilations
+from pfr_numpyro.run.runner import advance
 
 WINDOW, STEP, REFITS = 125, 21, 10
 
@@ -35,13 +35,13 @@ def risks(simulation):
 
 
 if __name__ == "__main__":
-    seeds, compiled = read_seeds(__doc__, 6), watch_compilations()
+    seeds = read_seeds(__doc__, 6)
     returns = datasets.make_returns(n_samples=WINDOW + STEP * REFITS, random_state=0).X
     for start in range(0, STEP * REFITS, STEP):
         _, seconds = timed_fit(returns[start : start + WINDOW], thinning=2)
         gc.collect()
         resident = psutil.Process().memory_info().rss / 2**20
-        print(f"day {start}: {seconds:.1f} s, {len(compiled)} compiled, {resident:.0f} MiB")
+        print(f"day {start}: {seconds:.1f} s, {advance._cache_size()} sweeps compiled, {resident:.0f} MiB")
     print_means(
         [row for seed in seeds for row in risks(datasets.make_returns(random_state=seed))], "estimate"
     )

@@ -15,10 +15,9 @@ import numpy as np
 
 from benchmarks.covariance_common import timed_fit
 from pfr_numpyro import FactorCovariance, datasets
-from pfr_numpyro.core.pool import draw_pool
 from pfr_numpyro.core.random import fast_key
+from pfr_numpyro.core.stream import with_stream
 from pfr_numpyro.run import runner
-from pfr_numpyro.run.stores import first_job
 
 SIZES = [
     (100, 10_000, 100),
@@ -32,15 +31,13 @@ SWEEPS = 4
 
 
 def unavoidable_work(X, loadings, scores, gram, keys):
-    def work(loadings, key):
-        normal, uniform = draw_pool(
-            fast_key(key), {"loadings": loadings.shape}, {"phi": (2, *loadings.shape)}
-        )
+    def work(stream, loadings):
+        normal, uniforms = stream.normal(*loadings.shape), stream.uniform(2, *loadings.shape)
         projected, information = X @ loadings.T, loadings @ loadings.T
         products = (scores + 1e-9 * projected.T) @ X + (gram + 1e-9 * information) @ loadings
-        return 1e-9 * products + normal["loadings"] * uniform["phi"][0] * uniform["phi"][1], None
+        return 1e-9 * products + normal * uniforms[0] * uniforms[1], None
 
-    return jax.lax.scan(work, loadings, keys)[0]
+    return jax.lax.scan(lambda loadings, key: with_stream(work, fast_key(key), loadings), loadings, keys)[0]
 
 
 def least_milliseconds(function, *arguments):
@@ -61,7 +58,7 @@ def measure(n, p, k, whole_fit):
         model.covariance_draws([0], [1])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         return f"4 chains of {10 + samples} sweeps in {seconds:.0f} s, peak {peak:.2f} GiB"
-    job = first_job(lambda: FactorCovariance(k, num_chains=1).fit(X))
+    job = FactorCovariance(k, num_chains=1)._prepare(X).job
     with runner.numerics("float64"):
         state = jax.device_put(runner.first_state(job, range(1)))
         arguments = runner.chunk_arguments(job, range(1), state, runner.Chunk(0, SWEEPS, range(0)))

@@ -14,7 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from benchmarks.covariance_common import DESIGNS, nonzero_entries, read_seeds, timed_fit
 from pfr_numpyro import CovariancePrior
 from pfr_numpyro.core.low_rank import solve_scores
-from pfr_numpyro.covariance.chains import starting_sites
+from pfr_numpyro.covariance.start import starting_sites
 from pfr_numpyro.run.diagnostics import mixing
 from pfr_numpyro.run.runner import numerics
 from pfr_numpyro.spectral.factor_analysis import spectral_fit

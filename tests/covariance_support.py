@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from pfr_numpyro.covariance.combiner import combine_shards, shard_tree
+from pfr_numpyro.covariance.combiner import combine_shards, posterior_tree
 
 
 def watch_compilations():
@@ -29,16 +29,16 @@ def made_up_shards(seed, p=7, k=2, n_shards=3, rho=None, draws=(2, 5), constant=
     noise = rng.uniform(0.2, 2, mean.shape) * varies
     rho = rng.uniform(size=draws) if rho is None else np.full(draws, rho)
     center, scale = rng.normal(0, 5, len(shard)), rng.lognormal(0, 2, len(shard))
-    facts = {"shard": shard, "center": center, "scale": scale, "complete": np.zeros(len(shard), bool)}
-    facts |= {
+    columns = {"shard": shard, "center": center, "scale": scale, "complete": np.zeros(len(shard), bool)}
+    columns |= {
         "position": np.arange(len(shard)),
         "feature": np.array([f"v{j}" for j in range(len(shard))], object),
     }
     trees = [
-        shard_tree(
+        posterior_tree(
             *(array[..., shard == label] for array in (loadings, mean, noise)),
             rho,
-            {name: values[shard == label] for name, values in facts.items()},
+            {name: values[shard == label] for name, values in columns.items()},
         )
         for label in rng.permutation(np.unique(shard))
     ]

@@ -2,7 +2,9 @@
 
 import pickle
 import warnings
+from unittest import mock
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,7 +22,8 @@ from pfr_numpyro import (
     load,
     split_shards,
 )
-from pfr_numpyro.covariance import chains as runs
+from pfr_numpyro.covariance import chains, start
+from pfr_numpyro.run import memory
 from tests.covariance_support import watch_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")
@@ -58,6 +61,7 @@ def test_defaults_converge_and_find_k(model):
     assert model.summary().ess.median() > 500
 
 
+@pytest.mark.slow
 def test_intervals_cover():
     """One dataset's entries miss together, so the error is judged across datasets."""
     (rows, cols), coverage = np.triu_indices(P), []
@@ -76,8 +80,9 @@ def test_the_number_of_factors_is_found_without_compiling_again(model, k):
 
 
 def test_the_truncation_grows_when_the_first_guess_is_too_small(monkeypatch):
-    guess = runs.spectral_fit
-    monkeypatch.setattr(runs, "spectral_fit", lambda X, limit: guess(X, limit)._replace(rank=1))
+    guess = start.spectral_fit
+    monkeypatch.setattr(start, "spectral_fit", lambda X, limit: guess(X, limit)._replace(rank=1))
+    assert FactorCovariance()._prepare(simulate(6).X).job.states[0].shared.truncation == 3
     assert fit(simulate(6).X).n_factors_ == 6
 
 
@@ -236,9 +241,9 @@ def test_the_slides_approximations(frame):
 
 
 def test_the_published_rule_adds_and_drops_factors(frame):
-    start = int(3 * np.log(P))
-    assert fit(frame, prior="paper").n_factors_ > start
-    assert 3 <= fit(frame, prior=CovariancePrior(redundancy_threshold=0.1)).n_factors_ < start
+    first = int(3 * np.log(P))
+    assert fit(frame, prior="paper").n_factors_ > first
+    assert 3 <= fit(frame, prior=CovariancePrior(redundancy_threshold=0.1)).n_factors_ < first
 
 
 def test_no_factors_gives_the_diagonal(frame):
@@ -268,9 +273,9 @@ def test_draws_are_thinned_to_their_memory_and_short_runs_warn(frame):
         ({"max_draws_gib": 0}, "max_draws_gib"),
     ],
 )
-def test_bad_settings_are_named(frame, settings, message):
+def test_bad_settings_are_named_before_sampling(frame, settings, message):
     with pytest.raises(ValueError, match=message):
-        fit(frame, **settings)
+        FactorCovariance(**settings)._prepare(frame)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +285,26 @@ def test_bad_settings_are_named(frame, settings, message):
 def test_bad_columns_are_named(frame, column, message):
     with pytest.raises(ValueError, match=message):
         fit(frame.assign(v2=column))
+
+
+@pytest.mark.parametrize("prior", ["default", "paper"])
+def test_preparing_samples_nothing_and_gives_the_job_that_fit_runs_first(frame, prior):
+    estimator = FactorCovariance(prior=prior, **SHORT)
+    with mock.patch.object(chains, "run_chains", side_effect=InterruptedError) as run:
+        job = estimator._prepare(frame).job
+        assert not run.called
+        with pytest.raises(InterruptedError):
+            estimator.fit(frame)
+    first = run.call_args.args[0]
+    assert (job.sampler, job.schedule, job.kept) == (first.sampler, first.schedule, first.kept)
+    jax.tree.map(assert_array_equal, (job.keys, job.states, job.data), (first.keys, first.states, first.data))
+
+
+def test_preparing_a_mode_gives_no_job_and_checks_its_memory(frame, monkeypatch):
+    assert FactorCovariance(method="map")._prepare(frame).job is None
+    monkeypatch.setattr(memory, "available_memory", lambda: 100)
+    with pytest.raises(MemoryError, match="Finding the mode"):
+        FactorCovariance(method="map")._prepare(frame)
 
 
 def test_an_absurd_number_of_factors_is_refused_at_once(frame):

@@ -13,9 +13,8 @@ from numpy.testing import assert_allclose
 
 from pfr_numpyro import FactorCovariance, datasets, load
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.covariance.shards import Peers
+from pfr_numpyro.covariance.shards import Shard
 from pfr_numpyro.run import runner
-from pfr_numpyro.run.stores import first_job
 from tests.covariance_support import watch_compilations
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")
@@ -77,24 +76,26 @@ def assert_same_draws(path, rho):
 def test_what_crosses_shards_is_as_documented_whatever_p(p):
     n, k, sizes = 12, 4, []
     X = np.random.default_rng(0).standard_normal((n, p))
-    job = first_job(lambda: FactorCovariance(k, **SETTINGS).fit(X))
-    total = Peers.total
+    job = FactorCovariance(k, **SETTINGS)._prepare(X).job
+    total = Shard.total
 
-    def counted(peers, tree):
+    def counted(shard, tree):
         sizes.append(sum(leaf.size for leaf in jax.tree.leaves(tree)))
-        return total(peers, tree)
+        return total(shard, tree)
 
-    with runner.numerics("float64"), mock.patch.object(Peers, "total", counted):
+    with runner.numerics("float64"), mock.patch.object(Shard, "total", counted):
         jax.eval_shape(job.sampler.sweep, jax.random.key(0), job.states[0], job.data, Clock(0, 0))
-    # The shear is traced once, and run three times.
-    assert sizes == [n * k + k * k, 3 * k, 2, 2 * (k + 1), k + 1]
+    # The sweep is traced twice, first to count its random numbers. The shear is a loop of three passes.
+    assert sizes == 2 * [n * k + k * k, 3 * k, 2, 2 * (k + 1), k + 1]
 
 
+@pytest.mark.slow
 def test_three_devices_give_the_draws_of_one(tmp_path):
     run_workers((str(tmp_path / "model.nc"), "learn", 3))
     assert_same_draws(tmp_path / "model.nc", "learn")
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_draws_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

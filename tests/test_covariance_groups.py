@@ -8,6 +8,8 @@ from pfr_numpyro import FactorCovariance, datasets
 from pfr_numpyro.spectral import screening
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
+SHORT = {"num_warmup": 100, "num_samples": 100, "num_chains": 1, "thinning": 1, "random_state": 0}
+
 
 def start(X):
     return spectral_fit((X - np.nanmean(X, axis=0)) / np.nanstd(X, axis=0), (len(X) - 1) // 2)
@@ -25,18 +27,19 @@ def test_the_blocked_search_finds_each_columns_best_partner(p, block):
     assert partner.tolist() == squares.argmax(axis=1).tolist()
 
 
-@pytest.mark.parametrize("kind", ["normal", "fat tails", "rare ones", "shared gaps"])
-def test_independent_columns_make_no_group(kind):
+@pytest.mark.parametrize("columns", ["normal", "fat tails", "rare ones", "shared gaps"])
+def test_independent_columns_make_no_group(columns):
     rng, shape = np.random.default_rng(0), (100, 1000)
     X = {"fat tails": rng.standard_t(3, shape), "rare ones": 1.0 * (rng.random(shape) < 0.15)}.get(
-        kind, rng.standard_normal(shape)
+        columns, rng.standard_normal(shape)
     )
-    if kind == "shared gaps":
+    if columns == "shared gaps":
         X[12:, :300] = np.nan
     residuals = np.nan_to_num(X - np.nanmean(X, axis=0))
-    assert not screening.find_groups(X, residuals, X[:, :0], np.zeros(shape[1]), 20).scores.size
+    assert not screening.find_groups(X, residuals, X[:, :0], np.zeros(shape[1]), 20)[0].size
 
 
+@pytest.mark.slow
 def test_the_columns_that_dominate_a_known_factor_make_no_group():
     sizes = {"n_features": 500, "n_factors": 10}
     tables = (datasets.make_sparse_covariance(**sizes, random_state=seed).X for seed in range(40))
@@ -62,7 +65,7 @@ def test_strong_correlations_in_small_groups_are_recovered(method):
     scale = np.sqrt(np.diag(truth.covariance))
     correlation = truth.covariance / scale / scale[:, None]
     rows, cols = np.nonzero(np.triu(correlation, 1) > 0.7)
-    model = FactorCovariance(method=method, num_chains=1, thinning=1, random_state=0).fit(truth.X)
+    model = FactorCovariance(method=method, **SHORT).fit(truth.X)
     found = model.posterior_.entries(rows, cols, correlation=True).mean
     assert model.prior_.normal_probability < 1
     standard_error = (1 - correlation[rows, cols] ** 2) / np.sqrt(len(truth.X))
@@ -74,6 +77,6 @@ def test_more_groups_than_rows_are_all_recovered():
     rng = np.random.default_rng(0)
     X = rng.standard_normal((50, 800))
     X[:, :180] += 3 * np.repeat(rng.standard_normal((50, 60)), 3, axis=1)
-    model = FactorCovariance(num_chains=1, thinning=1, random_state=0).fit(X)
+    model = FactorCovariance(**SHORT).fit(X)
     found = model.posterior_.entries(np.arange(0, 180, 3), np.arange(1, 180, 3), correlation=True).mean
     assert np.mean(np.abs(found - 0.9) < 4 * (1 - 0.9**2) / np.sqrt(50)) > 0.9

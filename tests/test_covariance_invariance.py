@@ -1,6 +1,7 @@
 """The covariance sweep leaves the joint distribution of the NumPyro models unchanged."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,10 @@ from pfr_numpyro import CovariancePrior, models
 from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.covariance import shrinkage
-from pfr_numpyro.covariance.prior import random_shards
-from pfr_numpyro.covariance.shards import Partition
-from pfr_numpyro.covariance.state import enlarge, sites_from_state, split_columns, state_from_sites
-from pfr_numpyro.covariance.sweep import CovarianceSampler, rho_mode
-from tests.invariance import PROBLEMS, measure_drift
+from pfr_numpyro.covariance.shards import Partition, random_shards
+from pfr_numpyro.covariance.state import enlarge, sites_from_state, split_data, state_from_sites
+from pfr_numpyro.covariance.sweep import CovarianceSampler
+from tests.invariance import Invariance
 
 N, P, K = 4, 5, 3
 GAPS = np.zeros((N, P), bool)
@@ -26,9 +26,9 @@ DEFAULT = CovariancePrior(mean_scale=1.0, min_noise_rate=0.3)
 PAPER = replace(CovariancePrior.resolve("paper"), mean_scale=1.0)
 
 
-def drift(prior, n_shards=1, rho=1.0, gaps=False, multiple=1, buffer=K, problems=PROBLEMS):
+def invariance(prior, n_shards=1, rho=1.0, gaps=False, multiple=1, buffer=K, faults=()):
     partition = Partition.from_labels(random_shards(P, n_shards, np.random.default_rng(0)), multiple)
-    sampler = CovarianceSampler(prior, rho_mode(rho), int(GAPS.sum()) if gaps else 0)
+    sampler = CovarianceSampler(prior, rho == "learn", int(GAPS.sum()) if gaps else 0)
 
     def run_model(key, values=None):
         model = handlers.seed(handlers.substitute(models.divide_and_conquer, values or {}), key)
@@ -43,7 +43,7 @@ def drift(prior, n_shards=1, rho=1.0, gaps=False, multiple=1, buffer=K, problems
 
     def sweep(key, sites, X):
         state = enlarge(state_from_sites(sites, partition, prior, rho), buffer)
-        state = sampler.sweep(key, state, split_columns(X, partition, gaps), Clock(0, 0))
+        state = sampler.sweep(key, state, split_data(X, partition, gaps), Clock(0, 0))
         moved = sites_from_state(state, partition, prior, rho)
         return {name: moved[name][tuple(map(slice, sites[name].shape))] for name in sites}
 
@@ -79,39 +79,56 @@ def drift(prior, n_shards=1, rho=1.0, gaps=False, multiple=1, buffer=K, problems
             "score means": scores.mean(1),
         }
 
-    return measure_drift(simulate, sweep, statistics, problems=problems)
+    return Invariance(simulate, sweep, statistics, faults={plant.__name__: plant for plant in faults})
+
+
+def rotation_ignores_the_scores_prior(on):
+    rotate = group_moves.rotate_factors
+
+    def faulty(log_tau, gram, *rest):
+        return rotate(log_tau, jnp.where(on, 0, gram), *rest)
+
+    return mock.patch.object(group_moves, "rotate_factors", faulty)
+
+
+def padding_counts_as_data(on):
+    draw = shrinkage.draw_log_ratios
+
+    def faulty(stream, count, *rest):
+        return draw(stream, jnp.where(on & (count == P), P + 1, count), *rest)
+
+    return mock.patch.object(shrinkage, "draw_log_ratios", faulty)
+
+
+CASES = {
+    "default, a factor switched off": invariance(
+        DEFAULT, buffer=K + 1, faults=[rotation_ignores_the_scores_prior]
+    ),
+    "default, rho 0.6, gaps": invariance(DEFAULT, n_shards=2, rho=0.6, gaps=True),
+    "default, empty shard": invariance(DEFAULT, n_shards=2, rho="learn", multiple=3),
+    "paper, rho 1, gaps": invariance(PAPER, n_shards=2, gaps=True),
+    "paper, rho 0.6": invariance(PAPER, n_shards=3, rho=0.6),
+    "paper, rho learned, gaps": invariance(
+        PAPER, n_shards=2, rho="learn", gaps=True, faults=[padding_counts_as_data]
+    ),
+}
+# These run every update between them. The others combine the same updates in other ways.
+QUICK = ("default, a factor switched off", "paper, rho learned, gaps")
 
 
 @pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param({"prior": DEFAULT, "buffer": K + 1}, id="default, a factor switched off"),
-        pytest.param(
-            {"prior": DEFAULT, "n_shards": 2, "rho": 0.6, "gaps": True}, id="default, rho 0.6, gaps"
-        ),
-        pytest.param(
-            {"prior": DEFAULT, "n_shards": 2, "rho": "learn", "multiple": 3}, id="default, empty shard"
-        ),
-        pytest.param({"prior": PAPER, "n_shards": 2, "gaps": True}, id="paper, rho 1, gaps"),
-        pytest.param({"prior": PAPER, "n_shards": 3, "rho": 0.6}, id="paper, rho 0.6"),
-        pytest.param(
-            {"prior": PAPER, "n_shards": 2, "rho": "learn", "gaps": True}, id="paper, rho learned, gaps"
-        ),
-    ],
+    "case", [pytest.param(case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
 )
 def test_sweep_is_exact(case):
-    drift(**case).assert_exact()
+    CASES[case].drift().assert_exact()
 
 
-def test_a_rotation_that_ignores_the_scores_prior_is_caught(monkeypatch):
-    rotate = group_moves.rotate_factors
-    monkeypatch.setattr(group_moves, "rotate_factors", lambda tau, gram, *rest: rotate(tau, 0 * gram, *rest))
-    assert drift(DEFAULT, problems=10_000).drifting
-
-
-def test_counting_padding_as_data_is_caught(monkeypatch):
-    draw = shrinkage.draw_log_ratios
-    monkeypatch.setattr(
-        shrinkage, "draw_log_ratios", lambda count, *rest: draw(jnp.where(count == P, P + 1, count), *rest)
-    )
-    assert drift(PAPER, n_shards=2, problems=10_000).drifting
+@pytest.mark.parametrize(
+    ("case", "fault", "statistics"),
+    [
+        ("default, a factor switched off", "rotation_ignores_the_scores_prior", ["score overlap2²"]),
+        ("paper, rho learned, gaps", "padding_counts_as_data", ["delta0"]),
+    ],
+)
+def test_a_planted_fault_is_caught(case, fault, statistics):
+    CASES[case].drift(fault, problems=10_000).assert_caught(*statistics)

@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from pfr_numpyro import combine_shards, split_shards
-from pfr_numpyro.core.alignment import align_loadings
-from pfr_numpyro.core.factored import FactoredCovariance
+from pfr_numpyro.core.factor_model import FactorModel
 from pfr_numpyro.covariance import posterior as covariance
-from pfr_numpyro.covariance.combiner import shard_tree
+from pfr_numpyro.covariance.combiner import posterior_tree
 from pfr_numpyro.run import memory
+from pfr_numpyro.spectral.alignment import align_loadings
 from tests.covariance_support import made_up_posterior, made_up_shards
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)
@@ -94,10 +94,13 @@ def test_log_density_passes_over_gaps_and_constant_columns(problem):
 
 def test_scores_and_distances_with_few_and_many_gaps():
     rng = np.random.default_rng(0)
-    model = FactoredCovariance(rng.standard_normal((3, 12)), rng.uniform(0.5, 1, 12))
+    model = FactorModel(rng.standard_normal((3, 12)), rng.uniform(0.5, 1, 12))
     dense = model.loadings.T @ model.loadings + np.diag(model.noise_variance)
     rows = np.where(np.tri(12, k=-1, dtype=bool), np.nan, rng.standard_normal((12, 12)))
-    for row, scores, squares, log_size in zip(rows, model.scores(rows), *model.distances(rows), strict=True):
+    assert_allclose(model.condition_by_pattern(rows)[0], model.fill(rows))
+    for row, scores, squares, log_size in zip(
+        rows, model.scores(rows), *model.mahalanobis(rows), strict=True
+    ):
         seen = ~np.isnan(row)
         solved = np.linalg.solve(dense[seen][:, seen], row[seen])
         assert_allclose(scores, model.loadings[:, seen] @ solved)
@@ -115,10 +118,12 @@ def rotated_draws(rng, truth, count, spare, noise):
 def test_the_compressed_mean_of_a_large_matrix_is_within_monte_carlo_error(monkeypatch):
     rng, p, count = np.random.default_rng(0), 300, 100
     loadings = rotated_draws(rng, rng.standard_normal((4, p)), count, 1, 0.1)[None]
-    facts = dict.fromkeys(["position", "feature"], np.arange(p)) | {"shard": np.zeros(p, int)}
-    facts |= {"center": np.zeros(p), "scale": np.ones(p), "complete": np.ones(p, bool)}
+    columns = dict.fromkeys(["position", "feature"], np.arange(p)) | {"shard": np.zeros(p, int)}
+    columns |= {"center": np.zeros(p), "scale": np.ones(p), "complete": np.ones(p, bool)}
     trees = [
-        shard_tree(loadings, np.zeros((1, count, p)), np.ones((1, count, p)), np.ones((1, count)), facts)
+        posterior_tree(
+            loadings, np.zeros((1, count, p)), np.ones((1, count, p)), np.ones((1, count)), columns
+        )
     ]
     exact = combine_shards(trees).dense
     monkeypatch.setattr(covariance, "EXACT_MEAN_LIMIT", 10)

@@ -4,6 +4,12 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from pfr_numpyro import FactorCovariance
 
 
+@parametrize_with_checks([FactorCovariance(method="map")])
+def test_scikit_learn_accepts_the_mode(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow  # Each of the checks' dozen shapes compiles a sweep.
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
 @parametrize_with_checks([FactorCovariance(num_warmup=10, num_samples=10, num_chains=1)])
 def test_scikit_learn_accepts_the_estimator(estimator, check):

@@ -12,13 +12,14 @@ from scipy import stats
 from pfr_numpyro import CovariancePrior, datasets
 from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
-from pfr_numpyro.core.pool import draw_pool
-from pfr_numpyro.covariance import coupling, shrinkage
+from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.covariance import map as mode
-from pfr_numpyro.covariance.checks import independence_p_value
-from pfr_numpyro.covariance.prior import CAUCHY_SPREAD, NORMAL_SPREAD, random_shards
-from pfr_numpyro.covariance.shards import Partition
-from pfr_numpyro.covariance.state import gap_capacity, split_columns
+from pfr_numpyro.covariance import shrinkage
+from pfr_numpyro.covariance.prior import CAUCHY_SCALE2, NORMAL_SCALE2
+from pfr_numpyro.covariance.scores import conditional
+from pfr_numpyro.covariance.shards import Partition, Shard, over_shards, random_shards
+from pfr_numpyro.covariance.start import independence_p_value
+from pfr_numpyro.covariance.state import gap_capacity, split_data
 from pfr_numpyro.run.runner import numerics
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
@@ -51,28 +52,43 @@ def test_the_scan_in_blocks_is_the_plain_scan(k, count):
     assert_allclose(found, wanted, atol=1e-10)
 
 
-def test_the_pool_is_normal_uniform_and_independent():
-    normal, uniform = draw_pool(jax.random.key(0), {"a": (2, 20_001), "b": ()}, {"c": (20_001,)})
-    columns = np.array([*normal["a"], stats.norm.ppf(uniform["c"])])
-    assert normal["b"].shape == ()
+def test_shards_share_one_stream_and_have_independent_ones_of_their_own():
+    size = 20_001
+
+    def program(shard, shared, local):
+        streams = (shard.shared_stream, shard.local_stream)
+        return None, [(stream.normal(size), stream.uniform(size)) for stream in streams]
+
+    shared, own = jax.jit(lambda key: over_shards(program, key, None, np.zeros(2), None)[1])(
+        jax.random.key(0)
+    )
+    assert all((first == second).all() for first, second in shared)
+    columns = np.array([shared[0][0], stats.norm.ppf(shared[1][0]), *own[0], *stats.norm.ppf(own[1])])
     assert min(stats.kstest(column, "norm").pvalue for column in columns) > 1e-3
     for values in (columns, columns**2):
-        assert np.abs(np.corrcoef(values) - np.eye(3)).max() < 4 / np.sqrt(20_001)
+        assert np.abs(np.corrcoef(values) - np.eye(6)).max() < 4 / np.sqrt(size)
 
 
-def test_kinds_are_weighed_by_their_densities():
+def test_components_are_weighed_by_their_densities():
     values = np.random.default_rng(0).standard_t(2, (2, 6))
-    kinds = (stats.cauchy(0, CAUCHY_SPREAD**0.5), stats.t(3), stats.norm(0, NORMAL_SPREAD**0.5))
-    found = shrinkage.kind_log_likelihoods(np.pad(values, ((0, 0), (0, 1))) ** 2, np.append(np.ones(6), 0))
-    assert_allclose(found, [kind.logpdf(values).sum(1) for kind in kinds])
+    components = (stats.cauchy(0, CAUCHY_SCALE2**0.5), stats.t(3), stats.norm(0, NORMAL_SCALE2**0.5))
+    found = shrinkage.component_log_likelihoods(
+        np.pad(values, ((0, 0), (0, 1))) ** 2, np.append(np.ones(6), 0)
+    )
+    assert_allclose(found, [component.logpdf(values).sum(1) for component in components])
+
+
+@jax.jit
+def noise_rates(floor):
+    def draw(key):
+        return with_stream(shrinkage.draw_noise_rate, key, np.nan, floor, 8.0, 3.0)
+
+    return jax.vmap(draw)(jax.random.split(jax.random.key(0), 20_000))
 
 
 @pytest.mark.parametrize("floor", [0.1, 2.0, 9.0])
 def test_the_noise_rate_is_a_truncated_gamma(floor):
-    rng, gamma = np.random.default_rng(0), stats.gamma(9, scale=1 / 4)
-    draws = shrinkage.draw_noise_rate(
-        np.nan, 8.0, 3.0, floor, rng.standard_normal(20_000), rng.random((2, 20_000))
-    )
+    draws, gamma = noise_rates(floor), stats.gamma(9, scale=1 / 4)
     drawn = np.asarray(draws)[~np.isnan(draws)]
     assert len(drawn) > 0.3 * len(draws)
     assert stats.kstest(gamma.sf(drawn) / gamma.sf(floor), "uniform").pvalue > 1e-3
@@ -82,11 +98,10 @@ def test_the_likelihood_of_rho_is_the_dense_one():
     rng = np.random.default_rng(0)
     loadings, X = rng.standard_normal((3, 2, 4)), rng.standard_normal((3, 5, 4))
 
+    @jax.jit
     def factored(rho):
         def one(information, linear):
-            return coupling.shared_conditional(
-                rho, information, linear, lambda sums: jax.lax.psum(sums, "shard")
-            )
+            return conditional(Shard(("shard",), Stream(), Stream()), rho, information, linear)
 
         return jax.vmap(one, axis_name="shard")(loadings @ loadings.mT, loadings @ X.mT).log_likelihood[0]
 
@@ -126,7 +141,7 @@ def test_partitions_hold_every_column_once(p, n_shards, multiple):
     rng = np.random.default_rng(p)
     partition = Partition.from_labels(random_shards(p, n_shards, rng), multiple)
     X = np.where(rng.random((3, p)) < 0.3, np.nan, rng.standard_normal((3, p)))
-    columns = split_columns(X, partition, has_gaps=True)
+    columns = split_data(X, partition, has_gaps=True)
     assert len(partition.columns) % multiple == 0
     assert_allclose(partition.merge(np.where(columns.gap < 0, columns.values, np.nan)), X)
     assert columns.gap.max() < gap_capacity(np.isnan(X), partition) or not np.isnan(X).any()

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import signal, special, stats
 
-from pfr_numpyro.regression.factor_model import FactorModel, SplitRows, typical_factor_model
+from pfr_numpyro.core.factor_model import FactorModel, MaskedRows
+from pfr_numpyro.regression.factor_model import mean_loadings
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.run.diagnostics import _normal_scores, describe, mixing
 from pfr_numpyro.spectral.rank import SPARE_FACTORS, choose_n_factors
@@ -38,7 +39,7 @@ def test_normal_scores_and_intervals_agree_with_scipy_and_numpy(seed):
     # Rounding makes ties, and zeros of both signs.
     values = unit * np.array([rng.normal(size=size).round(digits) for digits in (0, 1, 9)])
     expected = stats.norm.ppf((stats.rankdata(values, axis=1) - 3 / 8) / (size + 1 / 4))
-    np.testing.assert_allclose(_normal_scores(values)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(_normal_scores(values), expected, atol=1e-6)
     expected = [values.mean(1), values.std(1), *np.quantile(values, [0.1, 0.9], axis=1)]
     np.testing.assert_allclose(describe(values.T[None], 0.8), expected, atol=1e-12 * unit)
 
@@ -71,26 +72,27 @@ def test_sign_probabilities_are_accurate_in_both_tails(seed):
 def test_gaps_are_conditioned_as_in_the_dense_normal(seed):
     rng = np.random.default_rng(seed)
     k = rng.integers(3)
-    model = FactorModel(rng.normal(size=(6, k)), rng.uniform(0.2, 2, 6), rng.normal(size=6))
+    model = FactorModel(rng.normal(size=(k, 6)), rng.uniform(0.2, 2, 6), rng.normal(size=6))
     X, beta = np.where(rng.random((5, 6)) < 0.4, np.nan, rng.normal(size=(5, 6))), rng.normal(size=6)
-    covariance = model.loadings @ model.loadings.T + np.diag(model.psi**2)
-    found = (model.fill(X), *model.project(SplitRows.of(X), beta), model.scores(X))
+    covariance = model.loadings.T @ model.loadings + np.diag(model.noise_variance)
+    found = (model.fill(X), *model.project(MaskedRows.of(X), beta), model.scores(X))
+    np.testing.assert_allclose(model.mean + model.condition_by_pattern(X)[0], found[0], atol=1e-9)
     for row, filled, mean, variance, scores in zip(X, *found, strict=True):
         seen = ~np.isnan(row)
         gain = np.linalg.solve(covariance[seen][:, seen], covariance[seen]).T
-        np.testing.assert_allclose(filled, model.x_mean + gain @ (row - model.x_mean)[seen], atol=1e-9)
+        np.testing.assert_allclose(filled, model.mean + gain @ (row - model.mean)[seen], atol=1e-9)
         assert mean == pytest.approx(filled @ beta, abs=1e-9)
         np.testing.assert_allclose(model.scores(filled[None])[0], scores, atol=1e-9)
         assert variance == pytest.approx(beta @ (covariance - gain @ covariance[seen]) @ beta, abs=1e-9)
-        weights = np.linalg.solve(covariance[seen][:, seen], model.loadings[seen])
-        np.testing.assert_allclose(scores, (row - model.x_mean)[seen] @ weights, atol=1e-9)
+        weights = np.linalg.solve(covariance[seen][:, seen], model.loadings.T[seen])
+        np.testing.assert_allclose(scores, (row - model.mean)[seen] @ weights, atol=1e-9)
 
 
 def test_rotated_draws_average_to_the_same_covariance():
     loadings = np.random.default_rng(0).normal(size=(8, 3))
     draws = loadings @ stats.ortho_group.rvs(3, 10, random_state=0)
-    typical = typical_factor_model(draws, np.ones((10, 8)), np.zeros((10, 8))).loadings
-    np.testing.assert_allclose(typical @ typical.T, loadings @ loadings.T, atol=1e-9)
+    mean = mean_loadings(draws.mT)
+    np.testing.assert_allclose(mean.T @ mean, loadings @ loadings.T, atol=1e-9)
 
 
 @pytest.mark.parametrize("k", [0, 1, 6])

@@ -79,8 +79,8 @@ def rotate_factors(
         width = lax.rsqrt(1 + 4 * concentration)
 
         def log_weight(half_angle: Array) -> Array:
-            sine = jnp.sin(half_angle) ** 2
-            return jnp.log(sine + width**2 * (1 - sine)) - 2 * concentration * sine
+            sine_squared = jnp.sin(half_angle) ** 2
+            return jnp.log(sine_squared + width**2 * (1 - sine_squared)) - 2 * concentration * sine_squared
 
         offset = jnp.arctan(width * cauchy)
         accept = eligible & eligible[partner] & (log_uniform < log_weight(offset) - log_weight(mode / 2))

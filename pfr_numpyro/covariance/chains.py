@@ -72,6 +72,7 @@ class CovarianceRunner:
         self, X: Float[np.ndarray, "n p"], settings: RunSettings, seed: np.random.SeedSequence
     ) -> None:
         self.settings, (self.n, self.p), prior = settings, X.shape, settings.prior
+        self.states: list[CovarianceState] = []
         self.n_shards = min(settings.n_shards, self.p)
         self.mesh = mesh = shard_mesh(self.n_shards)
         self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState._make((SHARED, SPLIT)))
@@ -166,10 +167,9 @@ class CovarianceRunner:
         if self.settings.n_factors is not None:
             return self.limit
         rank = int(self.agreed(self.spectral.rank))
-        guess = (
-            max(int(3 * math.log(self.p)), rank) if self.sampler.adapt_truncation else rank + SPARE_FACTORS
-        )
-        return min(guess, self.limit)
+        if self.sampler.adapt_truncation:
+            return min(max(int(3 * math.log(self.p)), rank), self.limit)
+        return min(rank + SPARE_FACTORS, self.limit)
 
     def _first_job(self, truncation: int) -> Job:
         """A warm-up, or its first phase, from new states with ``truncation`` factors."""

@@ -76,7 +76,7 @@ def combine_shards(trees: Sequence[xr.DataTree]) -> CovariancePosterior:
     return CovariancePosterior(combined)
 
 
-def interleave(parts: list[np.ndarray], positions: list[Int[np.ndarray, " width"]]) -> np.ndarray:
+def interleave(parts: list[np.ndarray], positions: list[Int[np.ndarray, " _"]]) -> np.ndarray:
     """Put the parts' last axes in order, a leading row at a time, so that no second copy is made."""
     order = np.argsort(np.concatenate(positions))
     if len(parts) == 1 and (np.diff(order) > 0).all():

@@ -120,14 +120,8 @@ class ModeSearch:
         error = 1 / np.sqrt(n * precision)
         units = Point._make((error, error, np.sqrt(2 / n), 0.5))
         upper = np.log(mean_square / (MIN_SCALE * np.median(error)) ** 2)
-        arguments = (
-            first,
-            units,
-            upper,
-            start.noise_rate_floor(prior, spectral),
-            np.nan_to_num(X),
-            self.observed,
-        )
+        floor = start.noise_rate_floor(prior, spectral)
+        arguments = (first, units, upper, floor, np.nan_to_num(X), self.observed)
         arguments = jax.tree.map(lambda array: np.asarray(array, jnp.result_type(float)), arguments)
         mode = jax.device_get(_optimize(prior, *arguments))
         if not all(np.isfinite(values).all() for values in mode):
@@ -138,7 +132,6 @@ class ModeSearch:
         if start.independence_p_value(scores.T) < prior.misfit_level and not spectral.mostly_groups:
             self.prior = prior.with_normal_loadings()
             return self.run()
-        loadings, mean, noise = (
-            array[None, None, None] for array in (mode.loadings, mode.mean, noise_variance)
-        )
+        draw = (mode.loadings, mode.mean, noise_variance)
+        loadings, mean, noise = (array[None, None, None] for array in draw)
         return ShardDraws(Partition(np.arange(p)[None]), loadings, mean, noise, np.ones((1, 1)), prior)

@@ -183,9 +183,8 @@ class CovarianceSampler:
 
 def _kept(local: Local) -> dict[str, Array]:
     """Single precision is far finer than the Monte Carlo error, and halves the largest array."""
-    coefficients, noise = (
-        array.astype(jnp.float32) for array in (local.coefficients, 1 / local.noise_precision)
-    )
+    coefficients = local.coefficients.astype(jnp.float32)
+    noise = (1 / local.noise_precision).astype(jnp.float32)
     return {"loadings": coefficients[:, 1:], "mean": coefficients[:, 0], "noise_variance": noise}
 
 

@@ -27,7 +27,7 @@ class NormalMixture(NamedTuple):
 
         Most mixtures are so near to normal that Halley's method, from the normal's quantile, needs two
         steps. Rows that it has not solved go to ``find_root``, which cannot fail.
-        On its own that makes ``predict_interval`` 1.5 to 2.7 times as slow.
+        With ``find_root`` alone, ``predict_interval`` takes 1.5 to 2.7 times as long.
         """
         values, rows, rest = self.mean() + ndtri(level) * self.std(), np.arange(len(self.means)), self
         with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from pfr_numpyro.spectral.factor_analysis import varimax
 class Alignment(NamedTuple):
     """``rotations[draw] @ loadings[draw]`` is an aligned draw, and ``mean`` is the average of those."""
 
-    mean: Float[np.ndarray, "rank p"]
+    mean: Float[np.ndarray, "rank _"]
     rotations: Float[np.ndarray, "draw rank k"]
 
 

@@ -33,10 +33,8 @@ def find_groups(
         pair_cutoff = _critical_square(dof, FALSE_PAIR_RATE / (p * (p - 1) / 2))
         member_cutoff = _critical_square(dof, FALSE_PAIR_RATE / p)
         strength, partner = best_earlier_partners(unit.astype(np.float32))
-        cutoff, odds = (
-            np.maximum(pair_cutoff, pair_cutoff[partner]),
-            leverage / np.maximum(1 - leverage, 1e-8),
-        )
+        cutoff = np.maximum(pair_cutoff, pair_cutoff[partner])
+        odds = leverage / np.maximum(1 - leverage, 1e-8)
         seeds = np.flatnonzero(np.sqrt(strength) > np.sqrt(cutoff) + np.sqrt(odds * odds[partner]))
         for seed in seeds[np.argsort(-strength[seeds], kind="stable")]:
             pair = np.array([seed, partner[seed]])
