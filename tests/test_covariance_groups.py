@@ -58,7 +58,7 @@ def test_the_start_has_the_broad_factors_and_one_for_each_group(broad, gaps):
 
 
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
-@pytest.mark.parametrize("method", ["gibbs", "map"])
+@pytest.mark.parametrize("method", [pytest.param("gibbs", marks=pytest.mark.slow), "map"])
 def test_strong_correlations_in_small_groups_are_recovered(method):
     # This seed's true scores fail the test of independence, which must not cost the fit its groups.
     truth = datasets.make_grouped_covariance(random_state=0)
@@ -72,6 +72,7 @@ def test_strong_correlations_in_small_groups_are_recovered(method):
     assert np.mean(np.abs(found - correlation[rows, cols]) < 4 * standard_error) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
 def test_more_groups_than_rows_are_all_recovered():
     rng = np.random.default_rng(0)

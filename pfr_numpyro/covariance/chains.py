@@ -88,7 +88,9 @@ class CovarianceRunner:
             self.spectral, self.limit = spectral_fit(X, settings.n_factors), settings.n_factors
         capacity = gap_capacity(np.isnan(X), self.partition)
         adapt = settings.n_factors is None and prior.redundancy_threshold is not None and self.limit > 0
-        self.sampler = CovarianceSampler(prior, settings.rho == "learn", capacity, adapt, mesh)
+        # The sweep does not read the misfit level, so fits that differ only in that share a program.
+        swept = replace(prior, misfit_level=0.0)
+        self.sampler = CovarianceSampler(swept, settings.rho == "learn", capacity, adapt, mesh)
         self.prior = replace(prior, min_noise_rate=start.noise_rate_floor(prior, self.spectral))
         self.data = split_data(X.astype(settings.dtype, copy=False), self.partition, capacity > 0)
         self.job = self._first_job(self._first_truncation())
