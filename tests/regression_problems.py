@@ -14,7 +14,7 @@ from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import with_stream
 from pfr_numpyro.regression.coefficients import with_fixed_grams
 from pfr_numpyro.regression.factors import FactorData
-from pfr_numpyro.regression.state import RegressionData, ResponseData, factor_target, integrate_scores
+from pfr_numpyro.regression.state import Data, ResponseData, factor_target, integrate_scores
 from pfr_numpyro.regression.variants import sampler_type
 from tests.invariance import Invariance
 
@@ -99,7 +99,7 @@ class Problem:
         )
         y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
         response = ResponseData(y, y_weights, np.column_stack([np.ones(n), covariates]), offset, {})
-        return sites, mean, jax.tree.map(jnp.asarray, RegressionData(factors, response))
+        return sites, mean, jax.tree.map(jnp.asarray, Data(factors, response))
 
     def simulate(self, key):
         site_key, latent_key = jax.random.split(key)

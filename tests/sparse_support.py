@@ -7,7 +7,7 @@ import numpy as np
 
 from pfr_numpyro import PartialFactorRegressor, RegressionPrior
 from pfr_numpyro.regression.factors import FactorState
-from pfr_numpyro.regression.state import RegressionState, ResponseState
+from pfr_numpyro.regression.state import ResponseState, State
 from pfr_numpyro.regression.terms.base import TermState
 from pfr_numpyro.regression.variants import sampler_type
 from pfr_numpyro.run.diagnostics import mixing
@@ -20,9 +20,7 @@ RUN = {"sparse": True, "num_chains": 2, "thinning": 2, "num_samples": 4000, "ran
 def nonzero_beta(family, loadings, theta, direct):
     """What the sweep records for a state that has only these."""
     prior, terms = RegressionPrior(family), [TermState(values, None, None) for values in (direct, theta)]
-    state = RegressionState(
-        FactorState(None, loadings, *[None] * 3), ResponseState(tuple(terms), *[None] * 3)
-    )
+    state = State(FactorState(None, loadings, *[None] * 3), ResponseState(tuple(terms), *[None] * 3))
     return (
         sampler_type(prior, sparse=True)
         .build(prior, "continuous", len(direct), len(theta))

@@ -28,8 +28,8 @@ def loadings_ignore_weights(on, statistics, state, data):
     return statistics(state, data._replace(weights=jnp.where(on, data.weights > 0, data.weights)))
 
 
-def scores_ignore_weights_of_y(on, correct, stream, residuals, variance, sigma, weights):
-    return correct(stream, residuals, variance, sigma, jnp.where(on, weights > 0, weights))
+def scores_ignore_weights_of_y(on, correct, residuals, drawn, variance, sigma, weights):
+    return correct(residuals, drawn, variance, sigma, jnp.where(on, weights > 0, weights))
 
 
 def psi_ignores_direct_effects(on, update, sampler, stream, state, data, clock):
@@ -46,7 +46,7 @@ DEFAULT_FAULTS = {
     "relocation ignores y": wrap(horseshoe, "relocate_scales", relocation_ignores_y),
     "the cached Gram matrix is wrong": wrap(coefficients, "build_system", cached_gram_is_wrong),
     "loadings ignore X's weights": wrap(factors, "score_statistics", loadings_ignore_weights),
-    "scores ignore y's weights": wrap(rows, "_correction", scores_ignore_weights_of_y),
+    "scores ignore y's weights": wrap(rows, "condition_on_y", scores_ignore_weights_of_y),
 }
 PAPER_FAULTS = {
     "psi ignores the direct effects": wrap(PaperSampler, "update_noise", psi_ignores_direct_effects)

@@ -79,7 +79,7 @@ def draw_new_rows(
     (n, p), k = X.shape, loadings.shape[1]
     # The posterior mean for data and a prior that are both perturbed by their own noise is a posterior draw.
     scores, noise = jnp.split(jax.random.normal(prediction_key(), (n, k + p)), [k], axis=1)
-    gaps, posterior = is_gap(X), score_posterior(loadings.T, noise_sd**-2.0)
+    gaps, posterior = is_gap(X), score_posterior(loadings.T, noise_sd**-2)
     linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ posterior.projection.T
     if not is_traced(gaps) and not gaps.any():
         return X, jnp.linalg.solve(posterior.precision, linear.T).T

@@ -19,8 +19,8 @@ from pfr_numpyro.regression import coefficients
 from pfr_numpyro.regression.collapsed import Design, inverse_root
 from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.start import prepare_data
-from pfr_numpyro.regression.state import ResponseData
-from pfr_numpyro.regression.sweep import Data, RegressionSampler, State, run_steps
+from pfr_numpyro.regression.state import Data, ResponseData, State
+from pfr_numpyro.regression.sweep import RegressionSampler, run_steps
 from pfr_numpyro.spectral.rank import refuse_improper
 
 

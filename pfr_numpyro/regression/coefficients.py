@@ -14,15 +14,13 @@ from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.collapsed import Design, Residual, System, is_tall, update_global_scales
 from pfr_numpyro.regression.specification import Specification
-from pfr_numpyro.regression.state import RegressionData, RegressionState, ResponseState
+from pfr_numpyro.regression.state import Data, ResponseState, State
 from pfr_numpyro.regression.terms.base import Term
 
 TARGET_ACCEPTANCE = 0.35
 
 
-def with_fixed_grams(
-    spec: Specification, data: RegressionData, local_scales: Sequence[Any]
-) -> RegressionData:
+def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any]) -> Data:
     """Compute once the Gram matrices that no sweep changes, of the terms whose local scales are given."""
     X, response = data.factors.X, data.response
     tall = is_tall(len(X), X.shape[1] + spec.n_factors + response.covariates.shape[1])
@@ -36,7 +34,7 @@ def with_fixed_grams(
     return data._replace(response=response._replace(grams=grams))
 
 
-def weighted_design(spec: Specification, state: RegressionState, data: RegressionData) -> Design:
+def weighted_design(spec: Specification, state: State, data: Data) -> Design:
     factors, response = state
     roots = jnp.sqrt(response.row_weights(data.response))
     scores = factors.scores.T * factors.in_use(data.factors)
@@ -52,7 +50,7 @@ def source(term: Term, design: Design) -> Float[Array, "row size"]:
     return design.scores if term.on_scores else design.predictors
 
 
-def build_system(spec: Specification, state: RegressionState, data: RegressionData, design: Design) -> System:
+def build_system(spec: Specification, state: State, data: Data, design: Design) -> System:
     roots, grams = jnp.sqrt(state.response.row_weights(data.response)), []
     for index, (term, each) in enumerate(zip(spec.terms, state.response.terms, strict=True)):
         if index in data.response.grams:
@@ -65,8 +63,8 @@ def build_system(spec: Specification, state: RegressionState, data: RegressionDa
 def update_collapsed(
     spec: Specification,
     stream: Stream,
-    state: RegressionState,
-    data: RegressionData,
+    state: State,
+    data: Data,
     design: Design,
     clock: Clock,
 ) -> tuple[ResponseState, Residual]:
@@ -108,7 +106,7 @@ def update_collapsed(
 def draw_coefficients(
     spec: Specification,
     stream: Stream,
-    state: RegressionState,
+    state: State,
     design: Design,
     target: Float[Array, " row"],
     root: Float[Array, "row row"],

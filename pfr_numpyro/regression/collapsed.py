@@ -40,8 +40,11 @@ class Design(NamedTuple):
 
     def compressed(self) -> "Design":
         """The same inner products between all columns, in no more rows than there are columns."""
-        joined = jnp.column_stack(self[:-1])
-        values, vectors = jnp.linalg.eigh(joined.T @ joined)
+        # The predictors stay apart, so that the compiler can take their product out of the loop over sweeps.
+        X, others = self.predictors, jnp.vstack([block.T for block in self[1:-1]])
+        values, vectors = jnp.linalg.eigh(
+            jnp.block([[X.T @ X, (others @ X).T], [others @ X, others @ others.T]])
+        )
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
         predictors, scores, covariates, rest = jnp.hsplit(rows, np.cumsum([b.shape[1] for b in self[:3]]))
         return Design(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)

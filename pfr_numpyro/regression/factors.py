@@ -33,11 +33,6 @@ class FactorData(NamedTuple):
     def n_rows(self) -> Int[Array, ""]:
         return (self.weights > 0).sum()
 
-    @property
-    def row_variance(self) -> Float[Array, " n"]:
-        """1 / w, and zero for a row that is left out, which so stays at its conditional mean."""
-        return jnp.where(self.weights > 0, 1 / self.weights, 0)
-
 
 class FactorState(NamedTuple):
     """``loading_scale`` is τ, for each factor or for all. ``loading_prior`` has any further parameters."""
@@ -55,6 +50,11 @@ class FactorState(NamedTuple):
 
     def in_use(self, data: FactorData) -> Bool[Array, " k"]:
         return jnp.arange(len(self.scores)) < data.n_factors
+
+
+def variances(weights: Float[Array, " n"]) -> Float[Array, " n"]:
+    """1 / weight. A row that is left out gets one, which keeps whatever is drawn for it finite."""
+    return jnp.where(weights > 0, 1 / weights, 1)
 
 
 def score_statistics(state: FactorState, data: FactorData) -> tuple[Float[Array, "k k"], Float[Array, "k p"]]:

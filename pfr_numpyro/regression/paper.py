@@ -19,8 +19,8 @@ from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState, score_statistics
 from pfr_numpyro.regression.likelihoods import ResponseKind, likelihoods_for
 from pfr_numpyro.regression.likelihoods.base import Likelihood
-from pfr_numpyro.regression.state import Effects, factor_target
-from pfr_numpyro.regression.sweep import Data, RegressionSampler, State
+from pfr_numpyro.regression.state import Data, Effects, State, factor_target
+from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import Term
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe

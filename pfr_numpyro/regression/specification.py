@@ -14,11 +14,11 @@ from jaxtyping import Float
 
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.likelihoods import ResponseKind, likelihoods_for
 from pfr_numpyro.regression.likelihoods.base import Likelihood
 from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.state import Effects, RegressionData, RegressionState, ResponseState
+from pfr_numpyro.regression.state import Data, Effects, ResponseState, State
 from pfr_numpyro.regression.terms import ADDED_TERMS
 from pfr_numpyro.regression.terms.base import Term
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
@@ -92,7 +92,7 @@ class Specification:
         """θ* and γ from those totals."""
         return Effects(theta, direct)
 
-    def effects(self, state: RegressionState) -> Effects:
+    def effects(self, state: State) -> Effects:
         coefficients = [term.coefficients for term in state.response.terms]
         return self.reparameterize(*self.add_terms(coefficients), state.factors)
 
@@ -103,7 +103,7 @@ class Specification:
         loadings = block.shrunk("loadings", scale, "feature", "factor")
         return factors._replace(loadings=loadings.T, loading_scale=scale)
 
-    def named(self, state: RegressionState) -> dict[str, Any]:
+    def named(self, state: State) -> dict[str, Any]:
         """The state's own arrays by site name. A site has its array's transpose, or X's values in the gaps."""
         factors, response = state
         arrays = factors._asdict() | {
@@ -116,13 +116,13 @@ class Specification:
         del arrays["loading_prior"], arrays["filled_X"]
         return {name: array for name, array in arrays.items() if array is not None}
 
-    def to_sites(self, state: RegressionState, gaps: tuple[Any, ...]) -> dict[str, Any]:
+    def to_sites(self, state: State, gaps: tuple[Any, ...]) -> dict[str, Any]:
         """From NumPy or JAX arrays. ``gaps`` indexes those of X. Some names may not be sites of this model."""
         return {
             name: value[gaps] if name == "X_missing" else value.T for name, value in self.named(state).items()
         }
 
-    def draw_sites(self, stream: Stream, state: RegressionState) -> dict[str, Array]:
+    def draw_sites(self, stream: Stream, state: State) -> dict[str, Array]:
         """The sites that the state integrates out, drawn from their conditionals."""
         sites: dict[str, Array] = {}
         for term, term_state in zip(self.terms, state.response.terms, strict=True):
@@ -135,9 +135,7 @@ class Specification:
             scores=sites["scores"].T, loadings=sites["loadings"].T, loading_scale=sites["loading_scale"]
         )
 
-    def from_sites(
-        self, stream: Stream, sites: Mapping[str, Array], data: RegressionData, mean: Array
-    ) -> RegressionState:
+    def from_sites(self, stream: Stream, sites: Mapping[str, Array], data: Data, mean: Array) -> State:
         """The state, with the likelihood's latent variables drawn given y's ``mean`` at these sites."""
         (n, p), likelihood = data.factors.X.shape, self.likelihood
         filled = None if data.factors.gaps is None else sites["X"]
@@ -149,10 +147,9 @@ class Specification:
 
         terms = tuple(term.from_sites(sites) for term in self.terms)
         response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
-        y, weights = data.response.y, data.response.weights
-        sd = sites["sigma"] / jnp.sqrt(jnp.where(weights > 0, weights, 1))
+        y, sd = data.response.y, sites["sigma"] * jnp.sqrt(variances(data.response.weights))
         if likelihood.has_latent_y:
             response = response._replace(latent_y=likelihood.draw_latent_y(stream, y, mean, sd))
         if likelihood.has_precisions:
             response = response._replace(precisions=likelihood.draw_precisions(stream, (y - mean) / sd))
-        return RegressionState(factors, response)
+        return State(factors, response)

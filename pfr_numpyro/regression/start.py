@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.specification import Specification
-from pfr_numpyro.regression.state import RegressionData, ResponseData, ResponseState
+from pfr_numpyro.regression.state import Data, ResponseData, ResponseState
 from pfr_numpyro.spectral.rank import centered, principal_scores, residual_scale
 
 TYPICAL_SIGMA = 0.5
@@ -17,7 +17,7 @@ def prepare_data(
     covariates: Float[np.ndarray, "n c"],
     n_factors: int,
     noise_floor: float,
-) -> RegressionData:
+) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
     factors = (
@@ -28,7 +28,7 @@ def prepare_data(
         np.int32(n_factors),
     )
     response = np.nan_to_num(y), 1.0 * ~np.isnan(y), np.column_stack([np.ones(n), covariates]), np.zeros(n)
-    return RegressionData(FactorData._make(factors), ResponseData._make([*response, {}]))
+    return Data(FactorData._make(factors), ResponseData._make([*response, {}]))
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
@@ -67,7 +67,7 @@ def start_factors(
     return [start() for _ in range(count)]
 
 
-def start_response(spec: Specification, data: RegressionData, rng: np.random.Generator) -> ResponseState:
+def start_response(spec: Specification, data: Data, rng: np.random.Generator) -> ResponseState:
     """No effects yet, and random scales."""
     bounds, X, y = spec.noise_prior, with_gaps(data.factors), np.asarray(data.response.y, float)
     sigma = np.clip(TYPICAL_SIGMA * rng.lognormal(), 1.1 * bounds.low, 0.9 * bounds.high)

@@ -75,12 +75,12 @@ class ResponseState(NamedTuple):
         return data.weights if self.precisions is None else data.weights * self.precisions
 
 
-class RegressionData(NamedTuple):
+class Data(NamedTuple):
     factors: FactorData
     response: ResponseData
 
 
-class RegressionState(NamedTuple):
+class State(NamedTuple):
     factors: FactorState
     response: ResponseState
 
@@ -104,22 +104,18 @@ def integrate_scores(
     loadings: Float[Array, "k p"], psi: Float[Array, " p"], x_mean: Float[Array, " p"], effects: Effects
 ) -> Marginal:
     """β = γ + Ψ⁻²BᵀP⁻¹θ* and var(y | x) − σ² = θ*ᵀP⁻¹θ*, where P is the scores' precision given x."""
-    posterior = score_posterior(jnp.asarray(loadings), psi**-2.0)
+    posterior = score_posterior(jnp.asarray(loadings), psi**-2)
     solved = cho_solve((cholesky(posterior.precision), True), effects.theta_star)
     through_factors = solved @ posterior.projection
     return Marginal(effects.gamma + through_factors, -through_factors @ x_mean, solved @ effects.theta_star)
 
 
-def known_mean(
-    state: RegressionState, data: RegressionData, slopes: Float[Array, " p"]
-) -> Float[Array, " n"]:
+def known_mean(state: State, data: Data, slopes: Float[Array, " p"]) -> Float[Array, " n"]:
     """offset + Cα + X ``slopes``."""
     linear = data.response.covariates @ state.response.alpha + state.factors.predictors(data.factors) @ slopes
     return data.response.offset + linear
 
 
-def factor_target(
-    state: RegressionState, data: RegressionData, gamma: Float[Array, " p"]
-) -> Float[Array, " n"]:
+def factor_target(state: State, data: Data, gamma: Float[Array, " p"]) -> Float[Array, " n"]:
     """The part of y that is left for Fθ* and the noise."""
     return state.response.working_y(data.response) - known_mean(state, data, gamma)

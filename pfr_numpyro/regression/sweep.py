@@ -13,12 +13,10 @@ from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.regression import coefficients, rows
 from pfr_numpyro.regression import factors as factor_model
 from pfr_numpyro.regression.collapsed import Design, Residual
-from pfr_numpyro.regression.factors import FactorData, FactorState
+from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.start import start_factors, start_response
-from pfr_numpyro.regression.state import RegressionData as Data
-from pfr_numpyro.regression.state import RegressionState as State
-from pfr_numpyro.regression.state import ResponseState, integrate_scores, known_mean
+from pfr_numpyro.regression.state import Data, ResponseState, State, integrate_scores, known_mean
 from pfr_numpyro.spectral import rank
 
 SMALL_TABLE = 100_000
@@ -139,8 +137,8 @@ class RegressionSampler(Specification):
         factors, response = state
         marginal = integrate_scores(factors.loadings, factors.psi, factors.x_mean, self.effects(state))
         fitted = known_mean(state, data, marginal.beta) + marginal.intercept_shift
-        variance = rows.noise_variance(response.sigma**2, response.row_weights(data.response))
-        variance += marginal.factor_variance * data.factors.row_variance
+        variance = response.sigma**2 * variances(response.row_weights(data.response))
+        variance += marginal.factor_variance * variances(data.factors.weights)
         draw = {
             "beta": marginal.beta,
             "alpha": response.alpha.at[0].add(marginal.intercept_shift),

@@ -23,8 +23,7 @@ from pfr_numpyro.regression.sparse.point_masses import (
 from pfr_numpyro.regression.sparse.prior import Rate, direct_rate
 from pfr_numpyro.regression.sparse.sampler import PointMassSampler
 from pfr_numpyro.regression.sparse.terms import PointMassTerm
-from pfr_numpyro.regression.state import ResponseState
-from pfr_numpyro.regression.sweep import Data, State
+from pfr_numpyro.regression.state import Data, ResponseState, State
 from pfr_numpyro.regression.terms.base import Term
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe, local_scale_prior
 

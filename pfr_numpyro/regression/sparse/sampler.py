@@ -15,8 +15,8 @@ from pfr_numpyro.regression.sparse.clusters import reach
 from pfr_numpyro.regression.sparse.inclusion import Candidates, move_columns
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.terms import PointMassTerm
-from pfr_numpyro.regression.state import ResponseState
-from pfr_numpyro.regression.sweep import Data, RegressionSampler, State
+from pfr_numpyro.regression.state import Data, ResponseState, State
+from pfr_numpyro.regression.sweep import RegressionSampler
 
 MOVES = 8
 

@@ -19,8 +19,7 @@ from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
 from pfr_numpyro.regression.sparse.sampler import PointMassSampler
 from pfr_numpyro.regression.sparse.terms import DirectSlab, FactorSlab
-from pfr_numpyro.regression.state import factor_target
-from pfr_numpyro.regression.sweep import Data, State
+from pfr_numpyro.regression.state import Data, State, factor_target
 from pfr_numpyro.regression.terms.base import Term
 
 if TYPE_CHECKING:
