@@ -34,7 +34,7 @@ SECONDS = 0.6
 
 
 def serve(case):
-    """For each line of input, print the CPU seconds of a fit with that many sweeps of warm-up and that seed."""
+    """For each line of input, with sweeps of warm-up and a seed, print the CPU seconds of that fit."""
     import pfr_numpyro
 
     warnings.simplefilter("ignore")
@@ -77,11 +77,9 @@ def compare(case, checkouts, rounds):
     for worker in workers:
         worker.communicate()
     (theirs, ours), ratios = np.median(times, axis=0), times[:, 1] / times[:, 0]
-    print(
-        f"{case:<30}{theirs:8.3f}{ours:8.3f} ms  ratio {np.median(ratios):.2f} ± {ratios.std() / rounds**0.5:.2f}"
-        f"  first fit {first[0]:.1f}, {first[1]:.1f} s",
-        flush=True,
-    )
+    ratio = f"{np.median(ratios):.2f} ± {ratios.std() / rounds**0.5:.2f}"
+    compiling = f"first fit {first[0]:.1f}, {first[1]:.1f} s"
+    print(f"{case:<30}{theirs:8.3f}{ours:8.3f} ms  ratio {ratio}  {compiling}", flush=True)
 
 
 if __name__ == "__main__":

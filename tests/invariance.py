@@ -49,8 +49,9 @@ class Drift(NamedTuple):
 class Invariance:
     """Compares statistics before and after a few sweeps that start from the true parameters.
 
-    ``simulate(key)`` gives (state, data), ``sweep(key, state, data)`` a state, and ``statistics(state, data)``
-    a dict of arrays. Each array is bounded here, as an odd and an even function of its entries, and averaged.
+    ``simulate(key)`` gives (state, data), ``sweep(key, state, data)`` a state, and
+    ``statistics(state, data)`` a dict of arrays. Each array is bounded here, as an odd and an even function
+    of its entries, and averaged.
 
     A fault is a function of a traced flag, which returns a patch that breaks the sweep where the flag is set.
     So the exact sweep and its faults share one compiled program.

@@ -47,7 +47,7 @@ def test_real_spectra_converge_by_default():
 @pytest.mark.slow
 @pytest.mark.parametrize("missing", [0.0, 0.2])
 def test_intervals_cover_across_problems(missing):
-    """The tolerance is fixed: three of the standard errors that are allowed. Wrong widths must fall outside it."""
+    """The tolerance is three of the largest standard errors allowed. Wrong widths fall outside it."""
     errors = []
     for seed in range(50):
         rng = np.random.default_rng(seed)

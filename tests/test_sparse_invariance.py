@@ -1,4 +1,4 @@
-"""The sparse sweeps leave the joint distribution of the NumPyro model unchanged, and planted faults do not."""
+"""The sparse sweeps leave the NumPyro model's joint distribution unchanged, and planted faults do not."""
 
 from dataclasses import dataclass
 

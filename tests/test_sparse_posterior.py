@@ -11,9 +11,8 @@ from tests.sparse_support import against_enumeration, against_importance_samplin
 @pytest.mark.slow
 def test_inclusion_probabilities_match_an_independent_calculation(compare):
     ours, theirs, errors = compare()
-    print(
-        f"greatest difference {abs(ours - theirs).max():.3f}, largest |z| {(abs(ours - theirs) / errors).max():.1f}"
-    )
+    gaps = abs(ours - theirs)
+    print(f"greatest difference {gaps.max():.3f}, largest |z| {(gaps / errors).max():.1f}")
     assert errors.max() < 0.025 < 0.2 < np.ptp(theirs)
     assert np.all(np.abs(ours - theirs) < 4 * errors)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
@@ -24,6 +25,10 @@ class ScalePrior(NamedTuple):
     shape: float = HALF_CAUCHY
     low: float = 0.0
     high: float = math.inf
+
+    def start_near(self, typical: float, rng: np.random.Generator) -> np.float64:
+        """A random starting value inside the bounds."""
+        return np.clip(typical * rng.lognormal(), 1.1 * self.low, 0.9 * self.high)
 
 
 def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> Float[Array, "*batch"]:
@@ -55,10 +60,10 @@ def update_scales(
     shape: float,
     low: ArrayLike = 0.0,
 ) -> Float[Array, "*batch"]:
-    """Targets s ∝ prior(s) s^−count exp(−sum_of_squares / 2s²), for a half-Cauchy or Strawderman–Berger prior.
+    """Targets s ∝ prior(s) s^−count exp(−sum_of_squares / 2s²).
 
-    An auxiliary gamma variable makes the precision conditionally gamma. The step is reversible, so it can
-    also serve as a Metropolis proposal.
+    The prior is half-Cauchy or Strawderman–Berger, so an auxiliary gamma variable makes the precision
+    conditionally gamma. The step is reversible, and can also serve as a Metropolis proposal.
     """
     uniforms, normals = stream.uniform(3, *scales.shape), stream.normal(2, *scales.shape)
     # Gamma(1) is an exponential, and Gamma(3/2) adds half a squared normal.

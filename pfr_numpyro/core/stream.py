@@ -58,8 +58,8 @@ class Stream:
     def _require_own_trace(self) -> None:
         if get_opaque_trace_state() != self._trace:
             raise RuntimeError(
-                "A Stream was used inside a loop, vmap or jit, whose body is traced once, so every pass would "
-                "get the same numbers. Take them all beforehand, and index them in the body."
+                "A Stream was used inside a loop, vmap or jit, whose body is traced once, so every pass "
+                "would get the same numbers. Take them all beforehand, and index them in the body."
             )
 
 

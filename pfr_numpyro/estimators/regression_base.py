@@ -113,27 +113,20 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             capacity = variant.capacity(n_factors := variant.choose_n_factors(predictors), n, p)
         else:
             capacity = n_factors = min(self.n_factors, rank.most_factors(n, p))
-        sampler = variant.build(
-            prior, self._response_kind, p, capacity, expected=self.expected_direct_effects
-        )
+        expected = self.expected_direct_effects
+        sampler = variant.build(prior, self._response_kind, p, capacity, expected=expected)
         if n_factors and not (prior.noise_floor or prior.min_noise):
             rank.refuse_improper(predictors, n_factors, table.labels[design.is_predictor].tolist())
 
-        covariates, floor = (
-            design.standardized(table.values, design.is_covariate),
-            rank.noise_floor(predictors, n_factors, prior.noise_floor, prior.min_noise),
-        )
-        data = prepare_data(
-            predictors, (response.values - response.center) / response.scale, covariates, n_factors, floor
-        )
-        seed = self._seed()
+        covariates = design.standardized(table.values, design.is_covariate)
+        floor = rank.noise_floor(predictors, n_factors, prior.noise_floor, prior.min_noise)
+        y = (response.values - response.center) / response.scale
+        data, seed = prepare_data(predictors, y, covariates, n_factors, floor), self._seed()
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
         thinning = 1 if isinstance(self.thinning, str) else self.thinning
-        schedule, inputs = (
-            Schedule(self.num_warmup, self.num_samples, thinning, SNAPSHOTS),
-            (data, Units.of(design, response.scale)),
-        )
+        schedule = Schedule(self.num_warmup, self.num_samples, thinning, SNAPSHOTS)
+        inputs = data, Units.of(design, response.scale)
         with numerics(self.dtype):
             job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
         return PreparedRegression(job, seed, sampler.likelihood, table, design, response, n_factors, floor)
@@ -232,6 +225,5 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         values = self._read_new(X).values
         self._design.refuse_covariate_gaps(values, self._labels)
         sds = self._likelihood.predictive_sd(self.idata_["posterior"]).ravel()
-        return Predictive(
-            values, sds, self.idata_, self._design, self._factor_model, self.coef_, self.intercept_
-        )
+        model, coef, intercept = self._factor_model, self.coef_, self.intercept_
+        return Predictive(values, sds, self.idata_, self._design, model, coef, intercept)

@@ -42,7 +42,7 @@ class Design(NamedTuple):
 
 
 class Response(NamedTuple):
-    """y as numbers, the centre and divisor that put it on the model's scale, and attributes to keep with it."""
+    """y as numbers, the centre and divisor that put it on the model's scale, and attributes to save."""
 
     values: Float[np.ndarray, " n"]
     center: float

@@ -25,28 +25,21 @@ def affordable_thinning(n: int, p: int) -> int:
 
 
 def sample_regression(
-    job: Job,
-    noise_sites: Sequence[str],
-    seed: np.random.SeedSequence,
-    most_thinning: int,
-    progress_bar: bool | None,
+    job: Job, noise_sites: Sequence[str], seed: np.random.SeedSequence, most_thinning: int, bar: bool | None
 ) -> Attempt[Run]:
     """The last run, starting with ``job``. Only the first has a warm-up."""
-    last_states: list[Any] = []
+    states: list[Any] = []
 
     def sample(thinning: int) -> Attempt[Run]:
-        nonlocal last_states
-        schedule = replace(job.schedule, num_warmup=0, thinning=thinning)
-        with numerics(job.dtype):
-            following = (
-                make_job(job.sampler, job.data, last_states, seed.spawn(1)[0], schedule)
-                if last_states
-                else job
-            )
-        run = run_chains(following, progress_bar)
-        last_states, table = run.states, _diagnose(run, noise_sites)
+        nonlocal job, states
+        if states:
+            schedule = replace(job.schedule, num_warmup=0, thinning=thinning)
+            with numerics(job.dtype):
+                job = make_job(job.sampler, job.data, states, seed.spawn(1)[0], schedule)
+        run = run_chains(job, bar)
+        states, table = run.states, _diagnose(run, noise_sites)
         divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
-        return Attempt(run, (len(job.states), schedule.num_samples), thinning, table, divided)
+        return Attempt(run, (len(states), job.schedule.num_samples), thinning, table, divided)
 
     return sample_until_converged(sample, job.schedule.thinning, most_thinning, LEAST_GROWTH)
 

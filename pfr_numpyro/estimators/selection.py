@@ -38,7 +38,7 @@ class SelectionMixin(BayesianEstimator):
         )
 
     def joint_inclusion_probability(self, features: Any, *, direct: bool = False, how: str = "any") -> float:
-        """The probability that β, or with ``direct`` the direct effect, is not zero for "any" or "all" of these."""
+        """The probability that β, or the ``direct`` effect, is not zero for "any" or "all" of these."""
         included = self._indicators(direct)
         if how not in ("any", "all"):
             raise ValueError(f'how must be "any" or "all", not {how!r}.')
@@ -53,7 +53,7 @@ class SelectionMixin(BayesianEstimator):
         return float(np.mean(sampled | fixed if how == "any" else sampled & fixed))
 
     def select(self, fdr: float = 0.1, *, direct: bool = False) -> pd.DataFrame:
-        """The predictors whose β, or with ``direct`` the direct effect, is not zero, at a Bayesian false discovery rate.
+        """The predictors whose β, or ``direct`` effect, is not zero, at a Bayesian false discovery rate.
 
         Near-copies are selected together and count once. ``group`` names the one that leads them,
         ``group_inclusion`` is the probability of at least one, and ``fdr`` is for the list down to there.
@@ -85,7 +85,7 @@ class SelectionMixin(BayesianEstimator):
         return pd.DataFrame(membership, index=self._labels, columns=self.get_feature_names_out())
 
     def factor_summary(self) -> pd.DataFrame:
-        """For each factor: the probability that it bears on y, its mean effect, and its probable members."""
+        """For each factor: the probability that it affects y, its mean effect, and its probable members."""
         effects, membership = self._selection["factor_effect"].values, self.factor_membership()
         members = [self._labels[column > 0.5].tolist() for column in membership.to_numpy().T]
         columns = {

@@ -50,8 +50,8 @@ class Site:
 class Block:
     """Makes the sites of one call. A site's role is its name without any scope.
 
-    ``adapter`` is the class that joins the block to its sweep, from ``settings`` and ``inputs``. ``facts`` are
-    what was read from the data's values, which the kernel fills in when the block announces itself.
+    ``adapter`` is the class that joins the block to its sweep, from ``settings`` and ``inputs``. ``facts``
+    were read from the data's values. The kernel fills them in when the block announces itself.
     """
 
     adapter: Any = None
@@ -74,7 +74,7 @@ class Block:
 
     @property
     def statistics(self) -> dict[str, Any]:
-        """The facts that are real numbers. The others are integers, on which the model's structure depends."""
+        """The facts that are real numbers. The others are integers, which shape the model."""
         return {name: fact for name, fact in self.facts.items() if not isinstance(fact, Integral | np.bool_)}
 
     def with_arrays(
@@ -102,10 +102,8 @@ class Block:
             if not is_traced(X):
                 return np.asarray(compute(X), float)
             # Callbacks run outside any jax.enable_x64 block, so only single precision can cross.
-            values, like = (
-                jax.lax.stop_gradient(X).astype(jnp.float32),
-                jax.ShapeDtypeStruct(shape, jnp.float32),
-            )
+            values = jax.lax.stop_gradient(X).astype(jnp.float32)
+            like = jax.ShapeDtypeStruct(shape, jnp.float32)
             return jax.pure_callback(on_host, like, values, vmap_method="sequential").astype(float)
 
         return self.fact(name, read)

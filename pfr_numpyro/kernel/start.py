@@ -72,14 +72,8 @@ def _attempt(
     z = {name: jnp.asarray(trace.samples[name]["value"], like.dtype) for name, like in plan.latent.items()}
     # The densities take a while to compile, so they are left out where they have nothing to find.
     terms = [] if plan.checked and not given else [name for name in trace.samples if name not in plan.forward]
-    return Start(
-        z,
-        {name: jnp.isfinite(trace.log_probability(name)) for name in terms},
-        [
-            {name: jnp.asarray(fact, float) for name, fact in block.statistics.items()}
-            for block in trace.blocks
-        ],
-    )
+    statistics = [jax.tree.map(lambda x: jnp.asarray(x, float), block.statistics) for block in trace.blocks]
+    return Start(z, {name: jnp.isfinite(trace.log_probability(name)) for name in terms}, statistics)
 
 
 def _start_on_host(seed: Array, block: Block, sweep: Sweep, plan: Plan) -> Values:

@@ -21,6 +21,7 @@ from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Data, ResponseData, State
 from pfr_numpyro.regression.sweep import RegressionSampler, run_steps
+from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral.rank import refuse_improper
 
 
@@ -49,13 +50,9 @@ class RegressionAdapter:
             self.swept = free & {site for step in self.steps for site in step.sites}
             self.moved = free & {site for _, moved in allowed for site in moved}
 
-    def start(
-        self, inputs: dict[str, np.ndarray], rng: np.random.Generator, fixed: Collection[str]
-    ) -> dict[str, np.ndarray]:
-        spec, X = self.spec, inputs["X"]
-        data = prepare_data(
-            X, np.zeros(len(X)), inputs["design"][:, 1:], spec.n_factors, float(inputs["noise_floor"])
-        )
+    def start(self, inputs: Sites, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
+        spec, X, floor = self.spec, inputs["X"], float(inputs["noise_floor"])
+        data = prepare_data(X, np.zeros(len(X)), inputs["design"][:, 1:], spec.n_factors, floor)
         (state,) = spec.start(data, 1, rng)
         return spec.to_sites(state, np.nonzero(np.isnan(X))) | spec.starting_sites(state, rng, fixed)
 
@@ -89,20 +86,12 @@ class RegressionAdapter:
         n, gaps = len(X), is_gap(inputs["X"]) if block.facts["X_gaps"] else None
         observed = ~is_gap(inputs["y"]) if block.facts.get("y_gaps") else np.full(n, not self.unused_response)
         floor, offset = jnp.asarray(inputs["noise_floor"], float), jnp.broadcast_to(inputs["offset"], n)
-        factors = (
-            X if gaps is None else jnp.where(gaps, 0, X),
-            np.ones(n),
-            gaps,
-            floor,
-            np.int32(spec.n_factors),
-        )
+        factors = X if gaps is None else jnp.where(gaps, 0, X), np.ones(n), gaps, floor, spec.n_factors
         response = jnp.where(observed, spec.likelihood.encode(y), 0), 1.0 * observed, inputs["design"], offset
         data = Data(FactorData._make(factors), ResponseData._make([*response, {}]))
         if not is_traced(X):
             scales = (block.statistics.get(term.local_site, np.ones(term.size)) for term in spec.terms)
-            data = coefficients.with_fixed_grams(
-                spec, data, [None if is_traced(each) else each for each in scales]
-            )
+            data = coefficients.with_fixed_grams(spec, data, [None if is_traced(s) else s for s in scales])
         return jax.tree.map(jnp.asarray, data)
 
     def _read_state(self, stream: Stream, block: Block, data: Data) -> State:
@@ -112,7 +101,7 @@ class RegressionAdapter:
         return self.spec.from_sites(stream, sites, data, block.inputs["mean"])
 
     def _trace_moves(self, block: Block) -> list[set[str]]:
-        """The sites that each step moves, as seen by tracing it, so that no list of its effects can go stale."""
+        """The sites that each step moves, seen by tracing it, so that no list of them can go stale."""
         moves: list[set[str]] = []
 
         def trace(*arrays: Any) -> None:
@@ -125,9 +114,8 @@ class RegressionAdapter:
                 moves.append({role for role in before if before[role] is not after[role]})
 
         arrays = block.values, block.inputs, block.statistics
-        jax.eval_shape(
-            trace, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), arrays)
-        )
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)), arrays)
+        jax.eval_shape(trace, *shapes)
         return moves
 
 
@@ -143,16 +131,12 @@ class CollapsedResponse:
     """
 
     def __init__(self, spec: RegressionSampler, state: State, data: Data) -> None:
-        self.spec, self.state = spec, state
-        self.weights, design = (
-            state.response.row_weights(data.response),
-            coefficients.weighted_design(spec, state, data),
-        )
+        self.spec, self.state, self.weights = spec, state, state.response.row_weights(data.response)
+        design = coefficients.weighted_design(spec, state, data)
         self.basis = jnp.linalg.qr(jnp.hstack(design[:3]))[0] if design.tall else None
         self.design = Design._make([*map(self._project, design[:-1]), design.n_observed])
-        self.factorization = coefficients.build_system(spec, state, data, self.design).factorize(
-            state.response.scales
-        )
+        system = coefficients.build_system(spec, state, data, self.design)
+        self.factorization = system.factorize(state.response.scales)
         self.whitener = inverse_root(self.factorization.root)
         self.covariates = self.whitener @ self.design.covariates
         self.to_alpha = cho_solve((self.factorization.covariate_root, True), self.covariates.T)
@@ -176,14 +160,12 @@ class CollapsedResponse:
     def draw_coefficients(self, stream: Stream, block: Block) -> Values:
         """The sites that were integrated out, from their joint normal conditional."""
         spec, design, target = self.spec, self.design, self._project(self._target(block))
-        root, linear = (
-            self.factorization.root,
-            self.factorization.covariate_root.T @ (self.to_alpha @ (self.whitener @ target)),
-        )
+        _, root, alpha_root, _ = self.factorization
+        linear = alpha_root.T @ (self.to_alpha @ (self.whitener @ target))
         sites = {"alpha": self.factorization._replace(covariate_whitened=linear).draw_alpha(stream)}
         target -= design.covariates @ sites["alpha"]
         response = coefficients.draw_coefficients(spec, stream, self.state, design, target, root)
-        for term, each in zip(spec.terms, response.terms, strict=True):
+        for term, each in spec.each_term(response):
             if term.size:
                 own = term.to_sites(each) | term.draw_sites(stream, each, self.state.factors)
                 sites[term.coefficient_site] = own[term.coefficient_site]

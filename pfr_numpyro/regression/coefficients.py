@@ -39,11 +39,9 @@ def weighted_design(spec: Specification, state: State, data: Data) -> Design:
     roots = jnp.sqrt(response.row_weights(data.response))
     scores = factors.scores.T * factors.in_use(data.factors)
     blocks = spec.direct_columns(factors, data.factors), scores, data.response.covariates
-    vectors = response.working_y(data.response), data.response.offset
-    n_observed = (roots > 0).sum(dtype=float)
-    return Design._make(
-        [*(roots[:, None] * each for each in blocks), *(roots * each for each in vectors), n_observed]
-    )
+    y, offset = roots * response.working_y(data.response), roots * data.response.offset
+    X, scores, covariates = (roots[:, None] * block for block in blocks)
+    return Design(X, scores, covariates, y, offset, (roots > 0).sum(dtype=float))
 
 
 def source(term: Term, design: Design) -> Float[Array, "row size"]:
@@ -52,7 +50,7 @@ def source(term: Term, design: Design) -> Float[Array, "row size"]:
 
 def build_system(spec: Specification, state: State, data: Data, design: Design) -> System:
     roots, grams = jnp.sqrt(state.response.row_weights(data.response)), []
-    for index, (term, each) in enumerate(zip(spec.terms, state.response.terms, strict=True)):
+    for index, (term, each) in enumerate(spec.each_term(state.response)):
         if index in data.response.grams:
             grams.append(data.response.grams[index] * jnp.outer(roots, roots))
         else:
@@ -61,12 +59,7 @@ def build_system(spec: Specification, state: State, data: Data, design: Design) 
 
 
 def update_collapsed(
-    spec: Specification,
-    stream: Stream,
-    state: State,
-    data: Data,
-    design: Design,
-    clock: Clock,
+    spec: Specification, stream: Stream, state: State, data: Data, design: Design, clock: Clock
 ) -> tuple[ResponseState, Residual]:
     """The global scales, any latent response and α, and last the terms' coefficients.
 
@@ -75,9 +68,8 @@ def update_collapsed(
     response, system = state.response, build_system(spec, state, data, design)
     priors = [spec.noise_prior, *(term.scale_prior or ScalePrior() for term in spec.terms)]
     moves = jnp.exp(response.log_steps)[:, None] * spec.scale_moves
-    scales, stretch, factorization, chances = update_global_scales(
-        stream, system, response.scales, priors, moves
-    )
+    step = update_global_scales(stream, system, response.scales, priors, moves)
+    scales, stretch, factorization, chances = step
     tuning_rate = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
     log_steps = response.log_steps + tuning_rate * (chances - TARGET_ACCEPTANCE)
     response = response.with_each("scale", list(scales[1:]))._replace(sigma=scales[0], log_steps=log_steps)
@@ -96,7 +88,7 @@ def update_collapsed(
     alpha = factorization.draw_alpha(stream)
     target = weighted_y - design.offset - design.covariates @ alpha
     residual, terms = Residual(target, response.sigma, system.covariance(scales), factorization.root), []
-    for term, each in zip(spec.terms, response.terms, strict=True):
+    for term, each in spec.each_term(response):
         each, residual = term.move_collapsed(stream, each, term.transform(source(term, design)), residual)
         terms.append(each)
     state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
@@ -116,16 +108,11 @@ def draw_coefficients(
     A prior draw is corrected by what it leaves of the target (Bhattacharya, Chakraborty and Mallick 2016).
     """
     response = state.response
-    sds = [
-        each.scale * term.prior_sd(each, state.factors)
-        for term, each in zip(spec.terms, response.terms, strict=True)
-    ]
+    sds = [each.scale * term.prior_sd(each, state.factors) for term, each in spec.each_term(response)]
     draws = [sd * stream.normal(len(sd)) for sd in sds]
     theta, direct = spec.add_terms(draws)
-    simulated = (
-        design.scores @ theta + design.predictors @ direct + response.sigma * stream.normal(len(target))
-    )
-    solution = cho_solve((root, True), target - simulated)
+    noise = response.sigma * stream.normal(len(target))
+    solution = cho_solve((root, True), target - design.scores @ theta - design.predictors @ direct - noise)
     parts = zip(spec.terms, draws, sds, strict=True)
     coefficients = [term.draw(draw, sd, solution @ source(term, design)) for term, draw, sd in parts]
     return response.with_each("coefficients", coefficients)

@@ -42,9 +42,8 @@ class Design(NamedTuple):
         """The same inner products between all columns, in no more rows than there are columns."""
         # The predictors stay apart, so that the compiler can take their product out of the loop over sweeps.
         X, others = self.predictors, jnp.vstack([block.T for block in self[1:-1]])
-        values, vectors = jnp.linalg.eigh(
-            jnp.block([[X.T @ X, (others @ X).T], [others @ X, others @ others.T]])
-        )
+        cross = others @ X
+        values, vectors = jnp.linalg.eigh(jnp.block([[X.T @ X, cross.T], [cross, others @ others.T]]))
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
         predictors, scores, covariates, rest = jnp.hsplit(rows, np.cumsum([b.shape[1] for b in self[:3]]))
         return Design(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)
@@ -74,7 +73,7 @@ class Residual(NamedTuple):
 
 
 class System(NamedTuple):
-    """All that the global scales' likelihood depends on. The first scale is σ, and the rest are the terms'."""
+    """What the global scales' likelihood depends on. The scales are σ and then the terms'."""
 
     design: Design
     grams: list[Float[Array, "row row"]]
@@ -106,11 +105,11 @@ def update_global_scales(
     priors: Sequence[ScalePrior],
     moves: Float[Array, "move scale+1"],
 ) -> tuple[Float[Array, " scale"], Float[Array, ""], Factorization, Float[Array, " move"]]:
-    """Targets the scales with all coefficients integrated out, by a random-walk Metropolis step along each move.
+    """Targets the scales with all coefficients integrated out, by a Metropolis step along each move.
 
-    A move is a step in the scales' logarithms. Its last entry stretches the response, which is valid only where
-    that is latent and known by its signs alone (Liu and Sabatti 2000). Returns the scales, the stretch, their
-    factorisation and each move's acceptance probability.
+    A move is a step in the scales' logarithms. Its last entry stretches the response, which is valid only
+    where that is latent and known by its signs alone (Liu and Sabatti 2000). Returns the scales, the
+    stretch, their factorisation and each move's acceptance probability.
     """
     prior = ScalePrior._make(jnp.array(field) for field in zip(*priors, strict=True))
     direction, height, length = stream.uniform(3, len(moves) + 1)
@@ -129,9 +128,8 @@ def update_global_scales(
         proposal = density, point, factorization
         return jax.tree.map(lambda new, old: jnp.where(uniform < chance, new, old), proposal, current), chance
 
-    unset = jax.tree.map(
-        lambda like: jnp.full(like.shape, jnp.nan), jax.eval_shape(lambda: system.factorize(scales))
-    )
+    shapes = jax.eval_shape(lambda: system.factorize(scales))
+    unset = jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan), shapes)
     start = -jnp.inf, jnp.append(jnp.log(scales), 0), unset
     (_, point, factorization), chances = lax.scan(metropolis, start, (steps, height.at[0].set(-1)))
     return jnp.exp(point[:-1]), jnp.exp(point[-1]), factorization, chances[1:]

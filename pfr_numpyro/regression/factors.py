@@ -99,18 +99,15 @@ def update_means_and_noise(
 ) -> FactorState:
     """Draws μ from its normal conditional, then targets ψ given X alone, above the noise floor."""
     residuals, precision = state.predictors(data) - state.scores.T @ state.loadings, state.psi**-2
-    x_mean = draw_normal(
-        data.weights.sum() * precision + location_scale**-2,
-        data.weights @ residuals * precision,
-        stream.normal(len(precision)),
-    )
+    mean_precision = data.weights.sum() * precision + location_scale**-2
+    x_mean = draw_normal(mean_precision, data.weights @ residuals * precision, stream.normal(len(precision)))
     squares = (data.weights[:, None] * (residuals - x_mean) ** 2).sum(0)
     psi = update_scales(stream, state.psi, data.n_rows, squares, STRAWDERMAN_BERGER, data.noise_floor)
     return state._replace(x_mean=x_mean, psi=psi)
 
 
 # Scores and loadings pin each other, so Gibbs steps alone barely move along the three directions below.
-# Each move draws a map of the factors from its conditional (Liu and Sabatti 2000), and changes no fitted value.
+# Each draws a map of the factors from its conditional (Liu and Sabatti 2000), and changes no fitted value.
 
 
 def shear(

@@ -15,8 +15,7 @@ from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.distributions import StrawdermanBerger
 from pfr_numpyro.regression.adapter import RegressionAdapter
 from pfr_numpyro.regression.factors import FactorState
-from pfr_numpyro.regression.likelihoods import ResponseKind
-from pfr_numpyro.regression.likelihoods.base import Likelihood
+from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
@@ -115,12 +114,7 @@ def _read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Bl
 
 
 def _specify(
-    block: Block,
-    prior: str | RegressionPrior,
-    kind: ResponseKind,
-    n_factors: Any,
-    sparse: bool,
-    **options: Any,
+    block: Block, prior: Any, kind: ResponseKind, n_factors: Any, sparse: bool, **options: Any
 ) -> RegressionSampler:
     prior, X = RegressionPrior.resolve(prior, dtype=jnp.result_type(float).name), block.inputs["X"]
     variant = sampler_type(prior, sparse)
@@ -129,9 +123,7 @@ def _specify(
     if "y" in block.inputs and not is_traced(block.inputs["y"]):
         spec.likelihood.check(block.inputs["y"])
     if spec.likelihood.has_precisions and not block.centered:
-        raise ValueError(
-            f"With {spec.likelihood.name} noise the scores cannot be integrated out: use marginal=False."
-        )
+        raise ValueError(f"With {spec.likelihood.name} noise the scores cannot be integrated out.")
     return spec
 
 
@@ -148,12 +140,10 @@ def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> Par
         factors = spec.sample_loadings(block, factors)
 
     pairs = zip(spec.terms, scales, strict=True)
-    coefficients = [
-        term.sample(block, scale, factors) if term.size else jnp.zeros(0) for term, scale in pairs
-    ]
+    coefficients = [term.sample(block, s, factors) if term.size else jnp.zeros(0) for term, s in pairs]
     effects = spec.reparameterize(*spec.add_terms(coefficients), factors)
 
-    X, scores = rows.observe_predictors(block, x_mean, factors.loadings.T, psi)
+    X, scores = rows.observe_predictors(block, x_mean, loadings := factors.loadings.T, psi)
     marginal = integrate_scores(factors.loadings, psi, x_mean, effects)
     residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
     mean = block.inputs["offset"] + block.inputs["design"] @ alpha
@@ -166,9 +156,7 @@ def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> Par
     beta = block.record("beta", marginal.beta / unit, "feature")
     intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
     residual_sd = block.record("residual_sd", residual_sd)
-    return PartialFactor(
-        beta, intercept, residual_sd, scores, factors.loadings.T, psi, x_mean, mean, sigma, y
-    )
+    return PartialFactor(beta, intercept, residual_sd, scores, loadings, psi, x_mean, mean, sigma, y)
 
 
 def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:

@@ -3,7 +3,7 @@
 The methods here are those of the default dense prior. Subclasses give the published and the sparse ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,12 +15,11 @@ from jaxtyping import Float
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
-from pfr_numpyro.regression.likelihoods import ResponseKind, likelihoods_for
-from pfr_numpyro.regression.likelihoods.base import Likelihood
+from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import Data, Effects, ResponseState, State
 from pfr_numpyro.regression.terms import ADDED_TERMS
-from pfr_numpyro.regression.terms.base import Term
+from pfr_numpyro.regression.terms.base import Sites, Term, TermState
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe
 
@@ -77,15 +76,16 @@ class Specification:
     def untuned_steps(self) -> Float[np.ndarray, " move"]:
         return np.full(len(self.scale_moves), UNTUNED_LOG_STEP)
 
+    def each_term(self, response: ResponseState) -> list[tuple[Term, TermState]]:
+        return list(zip(self.terms, response.terms, strict=True))
+
     def direct_columns(self, factors: FactorState, data: FactorData) -> Float[Array, "n p"]:
         """What every term but the factor effects is a regression on."""
         return factors.predictors(data)
 
     def add_terms(self, coefficients: Sequence[Array]) -> tuple[Array, Array]:
         """The total coefficients of the scores and of ``direct_columns``."""
-        direct, theta, *added = (
-            term.effect(each) for term, each in zip(self.terms, coefficients, strict=True)
-        )
+        direct, theta, *added = (term.effect(u) for term, u in zip(self.terms, coefficients, strict=True))
         return theta, sum(added, direct)
 
     def reparameterize(self, theta: Array, direct: Array, factors: FactorState) -> Effects:
@@ -103,45 +103,37 @@ class Specification:
         loadings = block.shrunk("loadings", scale, "feature", "factor")
         return factors._replace(loadings=loadings.T, loading_scale=scale)
 
-    def named(self, state: State) -> dict[str, Any]:
-        """The state's own arrays by site name. A site has its array's transpose, or X's values in the gaps."""
+    def named(self, state: State) -> Sites:
+        """The state's own arrays by site name, before ``to_sites`` lays them out."""
         factors, response = state
-        arrays = factors._asdict() | {
-            "X_missing": factors.filled_X,
-            "sigma": response.sigma,
-            "alpha": response.alpha,
-        }
-        for term, term_state in zip(self.terms, response.terms, strict=True):
+        arrays = factors._asdict() | {"sigma": response.sigma, "alpha": response.alpha}
+        arrays["X_missing"], _ = arrays.pop("filled_X"), arrays.pop("loading_prior")
+        for term, term_state in self.each_term(response):
             arrays |= term.to_sites(term_state)
-        del arrays["loading_prior"], arrays["filled_X"]
         return {name: array for name, array in arrays.items() if array is not None}
 
-    def to_sites(self, state: State, gaps: tuple[Any, ...]) -> dict[str, Any]:
-        """From NumPy or JAX arrays. ``gaps`` indexes those of X. Some names may not be sites of this model."""
-        return {
-            name: value[gaps] if name == "X_missing" else value.T for name, value in self.named(state).items()
-        }
+    def to_sites(self, state: State, gaps: tuple[Any, ...]) -> Sites:
+        """In NumPy or JAX. ``gaps`` indexes those of X. Some names may not be sites of this model."""
+        return {name: x[gaps] if name == "X_missing" else x.T for name, x in self.named(state).items()}
 
-    def draw_sites(self, stream: Stream, state: State) -> dict[str, Array]:
+    def draw_sites(self, stream: Stream, state: State) -> Sites:
         """The sites that the state integrates out, drawn from their conditionals."""
-        sites: dict[str, Array] = {}
-        for term, term_state in zip(self.terms, state.response.terms, strict=True):
+        sites: Sites = {}
+        for term, term_state in self.each_term(state.response):
             sites |= term.draw_sites(stream, term_state, state.factors)
         return sites
 
-    def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
+    def read_factors(self, sites: Sites, factors: FactorState) -> FactorState:
         """The scores, the loadings and their prior's parameters, from the sites."""
-        return factors._replace(
-            scores=sites["scores"].T, loadings=sites["loadings"].T, loading_scale=sites["loading_scale"]
-        )
+        scores, loadings = sites["scores"].T, sites["loadings"].T
+        return factors._replace(scores=scores, loadings=loadings, loading_scale=sites["loading_scale"])
 
-    def from_sites(self, stream: Stream, sites: Mapping[str, Array], data: Data, mean: Array) -> State:
+    def from_sites(self, stream: Stream, sites: Sites, data: Data, mean: Array) -> State:
         """The state, with the likelihood's latent variables drawn given y's ``mean`` at these sites."""
         (n, p), likelihood = data.factors.X.shape, self.likelihood
         filled = None if data.factors.gaps is None else sites["X"]
-        factors = FactorState(
-            jnp.zeros((0, n)), jnp.zeros((0, p)), jnp.ones(0), sites["x_mean"], sites["psi"], filled
-        )
+        no_factors = jnp.zeros((0, n)), jnp.zeros((0, p)), jnp.ones(0)
+        factors = FactorState(*no_factors, sites["x_mean"], sites["psi"], filled)
         if self.n_factors:
             factors = self.read_factors(sites, factors)
 

@@ -20,13 +20,8 @@ def prepare_data(
 ) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
-    factors = (
-        np.nan_to_num(X),
-        np.ones(n),
-        gaps if gaps.any() else None,
-        np.float64(noise_floor),
-        np.int32(n_factors),
-    )
+    floor, count = np.float64(noise_floor), np.int32(n_factors)
+    factors = np.nan_to_num(X), np.ones(n), gaps if gaps.any() else None, floor, count
     response = np.nan_to_num(y), 1.0 * ~np.isnan(y), np.column_stack([np.ones(n), covariates]), np.zeros(n)
     return Data(FactorData._make(factors), ResponseData._make([*response, {}]))
 
@@ -44,7 +39,7 @@ def start_factors(
     rng: np.random.Generator,
     known_scores: Float[np.ndarray, "n r"] | None = None,
 ) -> list[FactorState]:
-    """``count`` states near the principal components, with room for ``capacity``. ``known_scores`` come first."""
+    """``count`` states near the principal components, after any ``known_scores``."""
     X = with_gaps(data)
     (n, p), deviations = X.shape, centered(X)
     x_mean = np.nansum(X - deviations, axis=0) / np.maximum((~np.isnan(X)).sum(axis=0), 1)
@@ -54,10 +49,8 @@ def start_factors(
     basis = np.pad(vectors, ((0, 0), (0, capacity - vectors.shape[1])))
     loadings, psi = basis.T @ deviations / np.sqrt(n), residual_scale(deviations, vectors)
     loading_scale = np.maximum(np.sqrt((loadings**2).sum(axis=1) / max(p, 1)), 1e-3)
-    least_noise, filled = (
-        max(1.05 * float(data.noise_floor), 1e-6),
-        None if data.gaps is None else deviations + x_mean,
-    )
+    least_noise = max(1.05 * float(data.noise_floor), 1e-6)
+    filled = None if data.gaps is None else deviations + x_mean
 
     def start() -> FactorState:
         scores = np.sqrt(n) * basis.T + 0.1 * rng.standard_normal((capacity, n))
@@ -69,12 +62,10 @@ def start_factors(
 
 def start_response(spec: Specification, data: Data, rng: np.random.Generator) -> ResponseState:
     """No effects yet, and random scales."""
-    bounds, X, y = spec.noise_prior, with_gaps(data.factors), np.asarray(data.response.y, float)
-    sigma = np.clip(TYPICAL_SIGMA * rng.lognormal(), 1.1 * bounds.low, 0.9 * bounds.high)
-    terms, alpha = (
-        tuple(term.start(X, rng) for term in spec.terms),
-        np.zeros(data.response.covariates.shape[1]),
-    )
+    X, y = with_gaps(data.factors), np.asarray(data.response.y, float)
+    sigma = spec.noise_prior.start_near(TYPICAL_SIGMA, rng)
+    terms = tuple(term.start(X, rng) for term in spec.terms)
+    alpha = np.zeros(data.response.covariates.shape[1])
     latent_y = y if spec.likelihood.has_latent_y else None
     precisions = np.ones(len(y)) if spec.likelihood.has_precisions else None
     return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions])

@@ -1,7 +1,7 @@
 """The sweep of partial factor regression: its steps in order, where it starts, and what it records."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.start import start_factors, start_response
 from pfr_numpyro.regression.state import Data, ResponseState, State, integrate_scores, known_mean
+from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral import rank
 
 SMALL_TABLE = 100_000
@@ -41,7 +42,7 @@ class RegressionSampler(Specification):
 
     @staticmethod
     def capacity(n_factors: int, n: int, p: int) -> int:
-        """Room for an automatic number of factors, in coarse steps, so that the next fold reuses the program."""
+        """Room for an automatic number of factors, in coarse steps, so that folds share a program."""
         step = 24 if n * p <= SMALL_TABLE else 8
         return min(-(-n_factors // step) * step, rank.most_automatic_factors(n, p))
 
@@ -52,12 +53,10 @@ class RegressionSampler(Specification):
         starts = self.start_factors(data.factors, count, rng)
         return [State(factors, start_response(self, data, rng)) for factors in starts]
 
-    def starting_sites(
-        self, state: State, rng: np.random.Generator, fixed: Collection[str]
-    ) -> dict[str, Any]:
+    def starting_sites(self, state: State, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
         """What the kernel's start needs besides ``to_sites``, whatever the values of the ``fixed`` sites."""
-        sites: dict[str, Any] = {}
-        for term, term_state in zip(self.terms, state.response.terms, strict=True):
+        sites: Sites = {}
+        for term, term_state in self.each_term(state.response):
             sites |= term.starting_sites(term_state, state.factors, rng)
         return sites
 
@@ -80,9 +79,8 @@ class RegressionSampler(Specification):
         """θ's prior shares the loadings' scales."""
         theta = state.response.theta
         units = (theta.coefficients / (theta.scale * theta.local_scale))[:, None]
-        return state._replace(
-            factors=factor_model.update_normal_loadings(stream, state.factors, data.factors, units)
-        )
+        moved = factor_model.update_normal_loadings(stream, state.factors, data.factors, units)
+        return state._replace(factors=moved)
 
     def update_noise(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         moved = factor_model.update_means_and_noise(stream, state.factors, data.factors, self.location_scale)
@@ -115,16 +113,12 @@ class RegressionSampler(Specification):
     def update_response(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """The collapsed block of scales and coefficients, then the local scales given the coefficients."""
         design = coefficients.weighted_design(self, state, data)
-        response, _ = self.update_collapsed(
-            stream, state, data, design.compressed() if design.tall else design, clock
-        )
+        design = design.compressed() if design.tall else design
+        response, _ = self.update_collapsed(stream, state, data, design, clock)
         response = coefficients.undo_if_singular(response, state.response)
-        pairs = zip(self.terms, response.terms, strict=True)
-        local_scales = [term.update_local_scales(stream, each, state.factors) for term, each in pairs]
+        local = [term.update_local_scales(stream, u, state.factors) for term, u in self.each_term(response)]
         theta = jnp.where(state.factors.in_use(data.factors), response.theta.coefficients, 0)
-        return state._replace(
-            response=response.with_each("local_scale", local_scales).with_effects(theta=theta)
-        )
+        return state._replace(response=response.with_each("local_scale", local).with_effects(theta=theta))
 
     def update_rows(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         state = rows.update_scores(self, stream, state, data)
@@ -133,7 +127,7 @@ class RegressionSampler(Specification):
         return rows.update_precisions(self, stream, state, data) if self.likelihood.has_precisions else state
 
     def record(self, state: State, data: Data) -> dict[str, Array]:
-        """The regression of y on X alone, in the likelihood's unit, and each row's log likelihood under it."""
+        """The regression of y on X alone, in the likelihood's unit, and each row's log likelihood."""
         factors, response = state
         marginal = integrate_scores(factors.loadings, factors.psi, factors.x_mean, self.effects(state))
         fitted = known_mean(state, data, marginal.beta) + marginal.intercept_shift

@@ -1,7 +1,7 @@
 """A likelihood: a distribution of y whose noise is normal given its latent variables.
 
-Those are either a latent response, of which y shows only part, or a precision for each row. Neither is a site:
-NumPyro's statement integrates them out, and the kernel draws them afresh before each sweep.
+Those are either a latent response, of which y shows only part, or a precision for each row. Neither is a
+site: NumPyro's statement integrates them out, and the kernel draws them afresh before each sweep.
 """
 
 import math

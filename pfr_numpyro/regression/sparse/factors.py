@@ -75,6 +75,5 @@ def update_slab(stream: Stream, proposed: FactorState, old_psi: Float[Array, " p
     spread = update_scale_on_grid(
         stream, spread, lambda s2: log_likelihood(scale**2, s2).sum(), count.sum() + 4, prior.LOADING_SPREAD
     )
-    return proposed._replace(
-        psi=psi, loading_scale=scale, loading_prior=proposed.loading_prior._replace(spread=spread)
-    )
+    clustering = proposed.loading_prior._replace(spread=spread)
+    return proposed._replace(psi=psi, loading_scale=scale, loading_prior=clustering)

@@ -33,9 +33,8 @@ class Candidates(NamedTuple):
         column, start = jnp.zeros_like(self.target), 0
         for block in self.blocks:
             if block.size:
-                column = jnp.where(
-                    index >= start, block[:, jnp.clip(index - start, 0, block.shape[1] - 1)], column
-                )
+                inside = jnp.clip(index - start, 0, block.shape[1] - 1)
+                column = jnp.where(index >= start, block[:, inside], column)
             start += block.shape[1]
         return column
 
@@ -99,9 +98,8 @@ def flip(candidates: Candidates, selection: Selection, index: Int[Array, ""], ad
     # 1 − v dᵀM⁻¹d cancels for a strong effect, so it is computed as a sum of squares.
     own, noise = probe.whitened @ probe.whitened, candidates.sigma**2 * probe.direction @ probe.direction
     others = jnp.where(included, candidates.variances * probe.overlap**2, 0).sum()
-    return included, evidence.changed(
-        probe, -candidates.variances[index], jnp.where(own > 0, (noise + others) / own, 1)
-    )
+    inflation = jnp.where(own > 0, (noise + others) / own, 1)
+    return included, evidence.changed(probe, -candidates.variances[index], inflation)
 
 
 def move_columns(
@@ -112,10 +110,10 @@ def move_columns(
     log_odds: Callable[[Bool[Array, " column"]], Float[Array, " column"]],
     count: int,
 ) -> Bool[Array, " column"]:
-    """Targets the indicators by ``count`` Gibbs moves. ``log_odds(included)`` is the prior's for adding each column.
+    """Targets the indicators by ``count`` Gibbs moves. ``log_odds`` is the prior's for adding each column.
 
-    There is a slot for each included column, and ``EMPTY_SLOTS`` more. A move picks a slot uniformly and empties
-    it. It then adds any one column or none, weighted by the chance of picking the slot that would undo that.
+    There is a slot for each included column, and ``EMPTY_SLOTS`` more. A move empties a random slot. It then
+    adds any one column or none, weighted by the chance of picking the slot that would undo that.
     """
     size = len(included)
 
@@ -128,16 +126,14 @@ def move_columns(
     def move(current: Selection, uniforms: Array) -> tuple[Selection, None]:
         filled = jnp.cumsum(current[0] & movable, dtype=jnp.int32)
         removed = (filled <= jnp.floor(uniforms[0] * (filled[-1] + EMPTY_SLOTS))).sum()
-        included, evidence = base = lax.cond(
-            removed < size, lambda: without(current, removed), lambda: current
-        )
+        base = lax.cond(removed < size, lambda: without(current, removed), lambda: current)
+        included, evidence = base
 
         slots = (included & movable).sum() + EMPTY_SLOTS
         gains = log_bayes_factor(jnp.maximum(evidence.precision, 0), evidence.linear, candidates.variances)
         log_weights = jnp.where(movable & ~included, log_odds(included) + gains, -jnp.inf)
-        added = draw_category(
-            jnp.append(log_weights, jnp.log(EMPTY_SLOTS * (slots + 1) / slots)), uniforms[1:]
-        )
+        of_none = jnp.log(EMPTY_SLOTS * (slots + 1) / slots)
+        added = draw_category(jnp.append(log_weights, of_none), uniforms[1:])
         outcomes = [lambda: current, lambda: base, lambda: flip(candidates, base, added, True)]
         return lax.switch((added != removed) * (1 + (added < size)), outcomes), None
 

@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """What changes from one factor to the next. The last two are each predictor's number of loadings and cluster."""
+    """What changes from one factor to the next. A predictor's ``degree`` is its number of loadings."""
 
     loadings: Float[Array, "k p"]
     scores: Float[Array, "k n"]
@@ -54,9 +54,8 @@ class Scan(NamedTuple):
 
 def loading_conditional(state: FactorState, data: FactorData) -> LoadingConditional:
     location, variance = slab_moments(state.loading_scale[:, None] ** 2, state.loading_prior.spread**2)
-    return LoadingConditional(
-        *score_statistics(state, data), state.psi**-2, variance * state.psi**2, location * state.psi
-    )
+    slabs = variance * state.psi**2, location * state.psi
+    return LoadingConditional(*score_statistics(state, data), state.psi**-2, *slabs)
 
 
 def recluster(
@@ -92,31 +91,26 @@ def reassign_single_loadings(
     log_weights: Float[Array, " k+1"],
     given: LoadingConditional,
 ) -> Float[Array, "k p"]:
-    """A Gibbs draw, for each predictor with at most one loading, of which factor that is on, if any, and its value.
+    """Each predictor with at most one loading draws its factor, if any, and value from their conditional.
 
     One factor at a time, a predictor could change its cluster only by way of having no loading.
     """
-    (k, p), terms = (
-        loadings.shape,
-        (given.precision, given.cross * given.noise_precision, given.variance, given.location),
-    )
+    k, p = loadings.shape
+    terms = given.precision, given.cross * given.noise_precision, given.variance, given.location
     evidence = jnp.pad(two_sided_evidence(*terms), ((0, 1), (0, 0)))
     choice = draw_category(log_weights[:, None] + evidence, stream.uniform(k + 1, p))
-    precision, linear, variance, location = (
-        term[jnp.minimum(choice, k - 1), jnp.arange(p)] for term in terms
-    )
-    value = draw_point_mass(
-        jnp.inf, precision, linear, variance, stream.uniform(p), stream.normal(p), location
-    )
-    return jnp.where(
-        (loadings != 0).sum(0) <= 1, jnp.where(choice == jnp.arange(k)[:, None], value, 0), loadings
-    )
+    chosen = jnp.minimum(choice, k - 1), jnp.arange(p)
+    precision, linear, variance, location = (term[chosen] for term in terms)
+    uniform, noise = stream.uniform(p), stream.normal(p)
+    value = draw_point_mass(jnp.inf, precision, linear, variance, uniform, noise, location)
+    single = (loadings != 0).sum(0) <= 1
+    return jnp.where(single, jnp.where(choice == jnp.arange(k)[:, None], value, 0), loadings)
 
 
 def scan_loadings(
     stream: Stream, state: FactorState, data: FactorData, given: LoadingConditional, outcome: Outcome
 ) -> tuple[FactorState, Float[Array, " k"]]:
-    """Each factor in turn adds a multiple of its scores to a partner's, and then draws its loadings. Also gives θ.
+    """Each factor in turn adds a multiple of its scores to a partner's, and draws its loadings. Gives θ too.
 
     The multiple takes a Metropolis step with those loadings integrated out. Without it, well-measured
     scores stay at the angles they started with, and so do the small loadings that those angles need.
@@ -129,11 +123,8 @@ def scan_loadings(
 
     def update(h: Array, scan: Scan) -> Scan:
         loadings, scores, cross, theta, _, degree, cluster = scan
-        old, gram, slab = (
-            loadings[h],
-            scores @ (data.weights * scores[h]),
-            (given.variance[h], given.location[h]),
-        )
+        old, slab = loadings[h], (given.variance[h], given.location[h])
+        gram = scores @ (data.weights * scores[h])
         precision = gram[h] * given.noise_precision
         linear = (cross[h] - gram @ loadings + gram[h] * old) * given.noise_precision
         others = degree - (old != 0)
@@ -155,7 +146,7 @@ def scan_loadings(
             # Columns are compared one by one, since in float32 the sums are too large to be subtracted.
             x_gain = (log_x_likelihood(multiple) - log_x_likelihood(jnp.zeros(()))).sum()
             score_prior_gain = -multiple * (gram[partner] + multiple * gram[h] / 2)
-            # An active θ_h takes up the change in the outcome's mean. Otherwise the outcome's likelihood changes.
+            # An active θ_h takes up the change in y's mean. Otherwise y's likelihood changes.
             effect = multiple * theta[partner]
             theta_prior_gain = effect * (theta[h] - effect / 2) / outcome.scale**2
             y_gain = effect * weighted @ (outcome.target - theta @ scores - effect * scores[h] / 2)
@@ -181,7 +172,6 @@ def scan_loadings(
 
     members = state.loadings != 0
     pattern = occupied(state.loadings), members.sum(0), predictor_clusters(members, clusters)
-    scan = lax.fori_loop(
-        0, k, update, Scan(state.loadings, state.scores, given.cross, outcome.theta, *pattern)
-    )
+    start = Scan(state.loadings, state.scores, given.cross, outcome.theta, *pattern)
+    scan = lax.fori_loop(0, k, update, start)
     return state._replace(loadings=scan.loadings, scores=scan.scores), scan.theta

@@ -98,11 +98,8 @@ class Memberships(Distribution):
             members, clusters = matrix.T != 0, jnp.asarray(self.clusters)
             within = ~members | (clusters[:, None] == memberships.predictor_clusters(members, clusters))
             parameters = jnp.log(self.weights), jnp.log(self.overlap), clusters
-            return jnp.where(
-                within.all(),
-                memberships.membership_log_prior(memberships.count_memberships(members), *parameters),
-                -jnp.inf,
-            )
+            log_prior = memberships.membership_log_prior(memberships.count_memberships(members), *parameters)
+            return jnp.where(within.all(), log_prior, -jnp.inf)
 
         return jnp.vectorize(one, signature="(p,k)->()")(value)
 

@@ -1,4 +1,4 @@
-"""Coefficients that are exactly zero or else drawn from a slab: their conditionals, and their local scales."""
+"""Coefficients that are exactly zero or else drawn from a slab: their conditionals and local scales."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def draw_point_mass(
     noise: Float[Array, "*batch"],
     location: Float[Array, "*batch"] | None = None,
 ) -> Float[Array, "*batch"]:
-    """Independent b ∝ exp(linear b − precision b² / 2) × prior, whose ``log_odds`` of the slab may be infinite.
+    """Independent b ∝ exp(linear b − precision b² / 2) × prior. The slab's ``log_odds`` may be infinite.
 
     The slab is N(0, variance) or, with a ``location``, an even mixture of N(±location, variance).
     """

@@ -32,7 +32,7 @@ class Rate(NamedTuple):
         return cls(rate, 1 - rate, learned=False)
 
     def log_odds(self, others_included: ArrayLike, size: int) -> Array:
-        """The prior log odds of one of ``size`` indicators, given the others, with the rate integrated out."""
+        """For one of ``size`` indicators given the others, with the rate integrated out."""
         if not self.learned:
             return jnp.log(self.included / self.excluded)
         excluded = jnp.maximum(self.excluded + size - 1 - others_included, 1e-30)
@@ -52,7 +52,7 @@ def direct_rate(expected: Any, p: int, default: Rate) -> Rate:
 
 
 def weight_concentration(n_factors: int) -> list[float]:
-    """The shapes of the gamma priors on the factors' weights, mostly near zero, and last on the empty set's."""
+    """The shapes of the gamma priors on the factors' weights, and last on the empty set's."""
     return [TOTAL_CONCENTRATION / n_factors] * n_factors + [1.0]
 
 

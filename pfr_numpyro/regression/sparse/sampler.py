@@ -1,7 +1,6 @@
 """What the sparse sweeps share under either prior: the moves of y's indicators, and the zeros of β."""
 
 from collections.abc import Collection
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.terms import PointMassTerm
 from pfr_numpyro.regression.state import Data, ResponseState, State
 from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.terms.base import Sites
 
 MOVES = 8
 
@@ -58,20 +58,13 @@ class PointMassSampler(RegressionSampler):
             design.response - design.offset,
             response.sigma,
         )
-        included = (
-            jnp.concatenate([jnp.ones(c), response.theta.coefficients, response.direct.coefficients]) != 0
-        )
-        movable = jnp.concatenate(
-            [jnp.zeros(c, bool), *(term.eligible(state.factors) for term in self.terms[::-1])]
-        )
-        included = move_columns(
-            stream,
-            candidates,
-            included,
-            movable,
-            lambda on: jnp.pad(self.log_odds(on[c:], state), (c, 0)),
-            MOVES,
-        )
+        values = jnp.concatenate([jnp.ones(c), response.theta.coefficients, response.direct.coefficients])
+        movable = jnp.pad(jnp.hstack([term.eligible(state.factors) for term in self.terms[::-1]]), (c, 0))
+
+        def log_odds(included: Array) -> Array:
+            return jnp.pad(self.log_odds(included[c:], state), (c, 0))
+
+        included = move_columns(stream, candidates, values != 0, movable, log_odds, MOVES)
         # Until the coefficients are drawn, only their zeros are read.
         response = response.with_effects(theta=1.0 * included[c : c + k], direct=1.0 * included[c + k :])
         return super().update_collapsed(stream, state._replace(response=response), data, design, clock)
@@ -95,9 +88,7 @@ class PointMassSampler(RegressionSampler):
         unit = state.response.sigma / super().record(state, data)["sigma"]
         return super().snapshot(state, data) | {"theta": state.response.theta.coefficients / unit}
 
-    def starting_sites(
-        self, state: State, rng: np.random.Generator, fixed: Collection[str]
-    ) -> dict[str, Any]:
+    def starting_sites(self, state: State, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
         loadings = state.factors.loadings.T
         slab_draws = 0.1 * rng.standard_normal(loadings.shape)
         return super().starting_sites(state, rng, fixed) | point_mass_sites("loading", loadings, slab_draws)

@@ -1,5 +1,6 @@
 """The default sparse prior's number of factors, and its dispersed starting points, in NumPy."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,16 +35,16 @@ class NormalizedX(NamedTuple):
 
 
 def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
-    """This prior switches surplus factors off, so it gets more than the dense one, in steps that programs share.
+    """This prior switches surplus factors off, so it gets more, in steps that programs can share.
 
     It can also describe a factor on a few columns of many, which the singular values do not show. Two groups
-    that must share a factor are selected together, and significant factors make it likely that weak ones remain.
+    that must share a factor are selected together, and significant factors suggest that weak ones remain.
     Those can be found only in a table that is not much wider than it is long.
     """
     most = rank.most_automatic_factors(*X.shape)
     significant = max(rank.choose_n_factors(X) - rank.SPARE_FACTORS, clear_scores(X, most).shape[1])
     weak = min(significant, MOST_WEAK_FACTORS) if X.shape[1] <= WIDE * len(X) else 0
-    return min((1 - (significant + weak) // -FACTOR_STEP) * FACTOR_STEP, most)
+    return min((1 + math.ceil((significant + weak) / FACTOR_STEP)) * FACTOR_STEP, most)
 
 
 def clustered_starts(data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:

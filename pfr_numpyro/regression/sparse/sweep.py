@@ -1,26 +1,25 @@
-"""The sweep of the default sparse prior, whose factors fall into clusters. ``loading_prior`` is a ``Clustering``."""
+"""The sweep of the default sparse prior. Its ``loading_prior`` is a ``Clustering`` of the factors."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState
-from pfr_numpyro.regression.sparse import factors as hyperparameters
 from pfr_numpyro.regression.sparse import loadings, start
+from pfr_numpyro.regression.sparse.factors import update_slab, update_weights
 from pfr_numpyro.regression.sparse.memberships import Clustering
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
 from pfr_numpyro.regression.sparse.sampler import PointMassSampler
 from pfr_numpyro.regression.sparse.terms import DirectSlab, FactorSlab
 from pfr_numpyro.regression.state import Data, State, factor_target
-from pfr_numpyro.regression.terms.base import Term
+from pfr_numpyro.regression.terms.base import Sites, Term
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
@@ -40,7 +39,7 @@ class SparseSampler(PointMassSampler):
 
     @property
     def noise_prior(self) -> ScalePrior:
-        """Where only ratios to σ matter, as in a probit, a large σ would shrink the slabs past their bound."""
+        """In a probit only ratios to σ matter, so a large σ would shrink the slabs past their bound."""
         prior = super().noise_prior
         return prior._replace(high=1.0) if math.isfinite(prior.high) else prior
 
@@ -49,38 +48,29 @@ class SparseSampler(PointMassSampler):
 
         return sample_clustered_loadings(block, factors)
 
-    def read_factors(self, sites: Mapping[str, Array], factors: FactorState) -> FactorState:
+    def read_factors(self, sites: Sites, factors: FactorState) -> FactorState:
         loadings = sites["psi"][:, None] * sites["loading_included"] * sites["loading_slab"]
-        log_weights, scales = (
-            jnp.log(sites["factor_weight"]),
-            (sites["overlap_scale"], sites["loading_spread"]),
-        )
-        clustering = Clustering(sites["factor_cluster"], log_weights, *scales)
-        return (
-            super().read_factors({**sites, "loadings": loadings}, factors)._replace(loading_prior=clustering)
-        )
+        scales = sites["overlap_scale"], sites["loading_spread"]
+        clustering = Clustering(sites["factor_cluster"], jnp.log(sites["factor_weight"]), *scales)
+        factors = factors._replace(loading_prior=clustering)
+        return super().read_factors(sites | {"loadings": loadings}, factors)
 
-    def draw_sites(self, stream: Stream, state: State) -> dict[str, Array]:
+    def draw_sites(self, stream: Stream, state: State) -> Sites:
         factors, (k, p) = state.factors, state.factors.loadings.shape
         if not k:
             return super().draw_sites(stream, state)
         location, variance = slab_moments(factors.loading_scale**2, factors.loading_prior.spread**2)
-        slab_draws = jnp.sign(stream.uniform(p, k) - 0.5) * location + jnp.sqrt(variance) * stream.normal(
-            p, k
-        )
+        signs = jnp.sign(stream.uniform(p, k) - 0.5)
+        slab_draws = signs * location + jnp.sqrt(variance) * stream.normal(p, k)
         sites = point_mass_sites("loading", (factors.loadings / factors.psi).T, slab_draws)
         return super().draw_sites(stream, state) | sites | factors.loading_prior.sites()
 
     def start_factors(self, data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
-        return (
-            start.clustered_starts(data, count, rng)
-            if self.n_factors
-            else super().start_factors(data, count, rng)
-        )
+        if not self.n_factors:
+            return super().start_factors(data, count, rng)
+        return start.clustered_starts(data, count, rng)
 
-    def starting_sites(
-        self, state: State, rng: np.random.Generator, fixed: Collection[str]
-    ) -> dict[str, Any]:
+    def starting_sites(self, state: State, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
         factors = state.factors
         if not self.n_factors:
             return super().starting_sites(state, rng, fixed)
@@ -88,14 +78,12 @@ class SparseSampler(PointMassSampler):
         sites = factors.loading_prior.sites()
         if {"factor_cluster", "loading_included", "theta_included"}.intersection(fixed):
             units, sites["factor_cluster"] = start.one_loading_each(units), np.zeros(self.n_factors)
-        return (
-            super().starting_sites(state._replace(factors=factors._replace(loadings=units)), rng, fixed)
-            | sites
-        )
+        state = state._replace(factors=factors._replace(loadings=units))
+        return super().starting_sites(state, rng, fixed) | sites
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """The factors' weights, then their clusters, then the loadings."""
-        factors, response = hyperparameters.update_weights(stream, state.factors), state.response
+        factors, response = update_weights(stream, state.factors), state.response
         theta, conditional = response.theta, loadings.loading_conditional(factors, data.factors)
         factors = loadings.recluster(stream, factors, conditional, theta.coefficients != 0)
         target = factor_target(state, data, response.direct.coefficients)
@@ -108,6 +96,4 @@ class SparseSampler(PointMassSampler):
         proposed = super().update_noise(stream, state, data, clock)
         if not self.n_factors:
             return proposed
-        return state._replace(
-            factors=hyperparameters.update_slab(stream, proposed.factors, state.factors.psi)
-        )
+        return State(update_slab(stream, proposed.factors, state.factors.psi), state.response)

@@ -1,7 +1,6 @@
-"""Terms whose coefficients have a point mass at zero. An indicator is on where its coefficient is not zero."""
+"""Terms with a point mass at zero. An indicator is on where its coefficient is not zero."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from pfr_numpyro.regression.sparse.inclusion import included_gram
 from pfr_numpyro.regression.sparse.memberships import active_set_log_prior, occupied
 from pfr_numpyro.regression.sparse.point_masses import log_gammas, point_mass_sites, update_slab_local_scales
 from pfr_numpyro.regression.sparse.prior import LEAST_EFFECT_SCALE, Rate
-from pfr_numpyro.regression.terms.base import Term, TermState
+from pfr_numpyro.regression.terms.base import Sites, Term, TermState
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
@@ -29,6 +28,7 @@ class PointMassTerm(Term):
     """Its sites are ``{name}_included``, ``{name}_slab`` and, if the rate is learned, ``{name}_rate``."""
 
     fixed_gram = False
+    update_given_units = staticmethod(update_slab_local_scales)
 
     rate: Rate = Rate.fixed(0.5)  # noqa: RUF009
 
@@ -52,12 +52,6 @@ class PointMassTerm(Term):
     def gram(self, columns: Float[Array, "row size"], sd: Float[Array, " size"]) -> Float[Array, "row row"]:
         return super().gram(columns, sd) if self.on_scores else included_gram(columns, sd)
 
-    def update_local_scales(self, stream: Stream, state: TermState, factors: FactorState) -> Array:
-        if self.local_prior is None:
-            return state.local_scale
-        units = state.coefficients / (state.scale * self.unit_sd(1.0, factors))
-        return update_slab_local_scales(stream, state.local_scale, units, self.local_prior.high)
-
     def indicator_prior(self, block: "Block", factors: FactorState) -> Any:
         from pfr_numpyro.regression.sparse.model import sample_rate
 
@@ -66,31 +60,26 @@ class PointMassTerm(Term):
     def sample(self, block: "Block", scale: Any, factors: FactorState) -> Array:
         sd = scale * self.unit_sd(block.scale(self.local_site, self.local_prior, self.dim), factors)
         rate = self.indicator_prior(block, factors)
-        return block.record(
-            self.name, block.point_mass(self.name, rate, sd, self.dim, local_scale=self.local_site), self.dim
-        )
+        values = block.point_mass(self.name, rate, sd, self.dim, local_scale=self.local_site)
+        return block.record(self.name, values, self.dim)
 
-    def starting_sites(
-        self, state: TermState, factors: FactorState, rng: np.random.Generator
-    ) -> dict[str, Any]:
+    def starting_sites(self, state: TermState, factors: FactorState, rng: np.random.Generator) -> Sites:
         sites = point_mass_sites(self.name, state.coefficients, 0.1 * rng.standard_normal(self.size))
         return sites | {f"{self.name}_rate": 1 / (self.size + 1)}
 
-    def draw_sites(self, stream: Stream, state: TermState, factors: FactorState) -> dict[str, Array]:
-        sites = point_mass_sites(
-            self.name, state.coefficients, self.slab_sd(state, factors) * stream.normal(self.size)
-        )
+    def draw_sites(self, stream: Stream, state: TermState, factors: FactorState) -> Sites:
+        slab_draws = self.slab_sd(state, factors) * stream.normal(self.size)
+        sites = point_mass_sites(self.name, state.coefficients, slab_draws)
         if self.rate.learned:
             count = (state.coefficients != 0).sum()
             shapes = jnp.stack([self.rate.included + count, self.rate.excluded + self.size - count])
             sites[f"{self.name}_rate"] = jax.nn.softmax(log_gammas(stream, shapes))[0]
         return sites
 
-    def from_sites(self, sites: Mapping[str, Any]) -> TermState:
-        values = (
-            {self.name: sites[f"{self.name}_included"] * sites[self.coefficient_site]} if self.size else {}
-        )
-        return super().from_sites({**sites, **values})
+    def from_sites(self, sites: Sites) -> TermState:
+        if self.size:
+            sites = sites | {self.name: sites[f"{self.name}_included"] * sites[self.coefficient_site]}
+        return super().from_sites(sites)
 
 
 class DirectSlab(PointMassTerm):
@@ -123,10 +112,8 @@ class FactorSlab(PointMassTerm):
     def log_odds(self, included: Bool[Array, " size"], factors: FactorState) -> Float[Array, " size"]:
         if not self.size:
             return jnp.zeros(0)
-        sets, clusters = (
-            included | jnp.eye(self.size + 1, self.size, dtype=bool),
-            factors.loading_prior.clusters,
-        )
+        sets = included | jnp.eye(self.size + 1, self.size, dtype=bool)
+        clusters = factors.loading_prior.clusters
         log_priors = jax.vmap(active_set_log_prior, (0, None, None))(sets, self.eligible(factors), clusters)
         return log_priors[:-1] - log_priors[-1]
 

@@ -3,7 +3,7 @@
 With u integrated out, the term adds s² times its Gram matrix to y's covariance.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -19,6 +19,9 @@ from pfr_numpyro.regression.factors import FactorState
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
+
+
+type Sites = dict[str, Any]
 
 
 class TermState(NamedTuple):
@@ -43,6 +46,8 @@ class Term:
     # Without a ``local_prior``, the local scales are ones, or else what this method reads from X.
     read_local_scales: ClassVar[Callable[[Any, np.ndarray], np.ndarray] | None] = None
 
+    update_given_units = staticmethod(slice_local_scales)
+
     size: int
     max_effect: float
 
@@ -64,10 +69,6 @@ class Term:
         """The term's columns, as a linear map of rows of X. It takes NumPy and JAX arrays alike."""
         return rows
 
-    def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
-        """The coefficients' prior standard deviations over s."""
-        return local_scale
-
     # A subclass seldom needs to change the rest.
 
     @property
@@ -78,6 +79,10 @@ class Term:
     @property
     def dim(self) -> str:
         return "factor" if self.on_scores else "feature"
+
+    def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
+        """The coefficients' prior standard deviations over s."""
+        return local_scale
 
     def prior_sd(self, state: TermState, factors: FactorState) -> Float[Array, " size"]:
         """``unit_sd`` at the chain's state."""
@@ -107,13 +112,11 @@ class Term:
         if self.local_prior is None:
             return state.local_scale
         units = state.coefficients / (state.scale * self.unit_sd(1.0, factors))
-        return slice_local_scales(stream, state.local_scale, units, self.local_prior.high)
+        return self.update_given_units(stream, state.local_scale, units, self.local_prior.high)
 
     def start(self, X: Float[np.ndarray, "n p"], rng: np.random.Generator) -> TermState:
         """In NumPy: zero coefficients, and a random scale within its bounds."""
-        scale, prior = 1.0, self.scale_prior
-        if prior is not None:
-            scale = np.clip(self.typical_scale * rng.lognormal(), 1.1 * prior.low, 0.9 * prior.high)
+        scale = 1.0 if self.scale_prior is None else self.scale_prior.start_near(self.typical_scale, rng)
         local = np.ones(self.size) if self.read_local_scales is None else self.read_local_scales(X)
         return TermState._make([np.zeros(self.size), np.float64(scale), local])
 
@@ -138,25 +141,19 @@ class Term:
     def local_site(self) -> str:
         return f"{self.name}_local_scale"
 
-    def to_sites(self, state: TermState) -> dict[str, Any]:
+    def to_sites(self, state: TermState) -> Sites:
         """The state by site name, which includes scales that have no prior, and so are no sites."""
         return dict(zip((self.name, self.scale_site, self.local_site), state, strict=True))
 
-    def starting_sites(
-        self, state: TermState, factors: FactorState, rng: np.random.Generator
-    ) -> dict[str, Any]:
+    def starting_sites(self, state: TermState, factors: FactorState, rng: np.random.Generator) -> Sites:
         """For the kernel, whose slice step would shrink the local scale of an exact zero without end."""
-        return {
-            self.name: 0.1
-            * state.scale
-            * self.unit_sd(state.local_scale, factors)
-            * rng.standard_normal(self.size)
-        }
+        sd = state.scale * self.unit_sd(state.local_scale, factors)
+        return {self.name: 0.1 * sd * rng.standard_normal(self.size)}
 
-    def draw_sites(self, stream: Stream, state: TermState, factors: FactorState) -> dict[str, Array]:
+    def draw_sites(self, stream: Stream, state: TermState, factors: FactorState) -> Sites:
         """The sites that the state integrates out, drawn from their conditionals."""
         return {}
 
-    def from_sites(self, sites: Mapping[str, Any]) -> TermState:
+    def from_sites(self, sites: Sites) -> TermState:
         defaults = self.to_sites(TermState(jnp.zeros(self.size), jnp.ones(()), jnp.ones(self.size)))
-        return TermState(*(sites.get(name, default) for name, default in defaults.items()))
+        return TermState._make(sites.get(name, default) for name, default in defaults.items())

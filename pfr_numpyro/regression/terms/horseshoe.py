@@ -94,9 +94,8 @@ def relocate_scales(
 
         change = global_scale**2 * (moving**2 - scales**2)
         eligible = (scales <= threshold) & (change * evidence.precision > -1)
-        log_weights = jnp.where(
-            eligible, log_bayes_factor(evidence.precision, evidence.linear, change), -jnp.inf
-        )
+        gains = log_bayes_factor(evidence.precision, evidence.linear, change)
+        log_weights = jnp.where(eligible, gains, -jnp.inf)
         # Choosing the source read only the large scales' uniforms, so only the source needs a fresh one.
         destination = draw_category(log_weights, uniforms[:p].at[source].set(uniforms[p + 1]))
         state, addition = set_scale(scales, evidence, jnp.where(large[source], destination, source), moving)
