@@ -52,7 +52,8 @@ def fitted(kind):
     if kind == "regressor":
         return short_fit(TABLE[:N], RESPONSE[:N], n_factors=3)
     if kind == "classifier":
-        return short_fit(TABLE[:N], CLASSES[:N], PartialFactorClassifier, sparse=True)
+        # Surplus factors need more than the shortest warm-up to empty.
+        return short_fit(TABLE[:N], CLASSES[:N], PartialFactorClassifier, sparse=True, num_warmup=300)
     return short_fit(TABLE[:N], None, FactorCovariance, n_factors=3, n_shards=2)
 
 

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.core.stream import with_stream
 from pfr_numpyro.regression import coefficients, factors, rows
 from pfr_numpyro.regression.paper import PaperSampler
 from pfr_numpyro.regression.terms import horseshoe
-from tests.invariance import Drift
+from tests.invariance import Drift, Invariance
 from tests.regression_problems import Problem, wrap
 
 
@@ -48,12 +50,9 @@ DEFAULT_FAULTS = {
     "loadings ignore X's weights": wrap(factors, "score_statistics", loadings_ignore_weights),
     "scores ignore y's weights": wrap(rows, "condition_on_y", scores_ignore_weights_of_y),
 }
-PAPER_FAULTS = {
-    "psi ignores the direct effects": wrap(PaperSampler, "update_noise", psi_ignores_direct_effects)
-}
 PROBLEMS = {
     "default, with a cached Gram matrix": Problem(floor=0.8, spare_factors=1, faults=DEFAULT_FAULTS),
-    "paper": Problem("paper", faults=PAPER_FAULTS),
+    "paper": Problem("paper"),
     "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3),
 }
 LONGER = {
@@ -71,11 +70,27 @@ def test_sweep_leaves_the_joint_distribution_unchanged(name):
     (PROBLEMS | LONGER)[name].invariance.drift().assert_exact()
 
 
-@pytest.mark.parametrize(
-    ("name", "fault"), [(name, fault) for name in PROBLEMS for fault in PROBLEMS[name].faults]
-)
-def test_a_planted_fault_is_caught(name, fault):
-    PROBLEMS[name].invariance.drift(fault, problems=20_000).assert_caught()
+@pytest.mark.parametrize("fault", DEFAULT_FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    PROBLEMS["default, with a cached Gram matrix"].invariance.drift(fault, problems=20_000).assert_caught()
+
+
+def test_the_published_priors_psi_step_is_exact_on_its_own():
+    """Within a whole sweep, the coefficients' step would mend most of a fault in it."""
+    problem = Problem("paper")
+
+    def step(key, state, data):
+        moved = with_stream(problem.sampler(problem.k).update_noise, key, state, data, Clock(0, 0))
+        return problem.unless_extreme(moved, state, data)
+
+    def statistics(state, data):
+        found = problem.statistics(state, data)
+        return {name: found[name] for name in ("psi", "x_mean", "direct", "unit direct", "x_residuals")}
+
+    fault = wrap(PaperSampler, "update_noise", psi_ignores_direct_effects)
+    invariance = Invariance(problem.simulate, step, statistics, {"fault": fault})
+    invariance.drift().assert_exact()
+    invariance.drift("fault").assert_caught("unit direct²")
 
 
 @pytest.mark.parametrize("check", [Drift.assert_exact, Drift.assert_caught])

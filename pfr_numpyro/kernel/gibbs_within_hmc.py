@@ -33,14 +33,14 @@ class GibbsWithinHMCState(NamedTuple):
     ``statistics`` are what was read from the data when the chain started, such as the noise floors.
     """
 
-    i: Int[Array, ""]
+    i: Int[Array, "*chain"]
     z: Values
-    diverging: Bool[Array, ""]
-    num_steps: Int[Array, ""]
-    accept_prob: Float[Array, ""]
+    diverging: Bool[Array, "*chain"]
+    num_steps: Int[Array, "*chain"]
+    accept_prob: Float[Array, "*chain"]
     hmc_state: HMCState | None
     information: Values
-    usual_log_precision: Float[Array, " collapsed"]
+    usual_log_precision: Float[Array, "*chain collapsed"]
     tuning: list[Any]
     statistics: list[Values]
     layout: Layout
