@@ -11,37 +11,54 @@ import typing
 
 import jax
 import numpy as np
-from jaxtyping import AbstractArray, AnnotationError, Shaped, jaxtyped, print_bindings
+from jaxtyping import AbstractArray, AnnotationError, Shaped, jaxtyped
 
 
 def check_shapes(function):
+    """jaxtyping applies this to two stubs of each function: one without its result, and one with."""
     signature = inspect.signature(function)
+    hints = {
+        name: each.annotation
+        for name, each in signature.parameters.items()
+        if each.kind is not each.VAR_POSITIONAL
+    }
+    if not any(map(_has_arrays, [*hints.values(), signature.return_annotation])):
+        return function
 
     @functools.wraps(function)
     def checked(*args, **kwargs):
         arguments = signature.bind(*args, **kwargs).arguments
-        _require(
+        given = [
             array
-            for name, value in arguments.items()
-            if signature.parameters[name].kind is not inspect.Parameter.VAR_POSITIONAL
-            for array in _arrays(name, signature.parameters[name].annotation, value)
-        )
+            for name in hints
+            if name in arguments
+            for array in _arrays(name, hints[name], arguments[name])
+        ]
         result = function(*args, **kwargs)
-        returned = _arrays("the result", signature.return_annotation, result)
-        if hasattr(result, "_fields"):
-            with jaxtyped("context"):
-                _require(returned)
-        else:
-            _require(returned)
+        returned = list(_arrays("the result", signature.return_annotation, result))
+        # A returned state may have other sizes than the one that it was made from.
+        for arrays in (given, returned) if hasattr(result, "_fields") else (given + returned,):
+            _require(tuple(arrays))
         return result
 
     return checked
 
 
+@functools.cache
+def _parts(hint):
+    hint = getattr(hint, "__value__", hint)
+    return hint, typing.get_origin(hint) or hint, typing.get_args(hint)
+
+
+def _has_arrays(hint):
+    hint, origin, parts = _parts(hint)
+    inner = parts if origin in (typing.Union, types.UnionType, tuple, list) else ()
+    return _is_array(hint) or hasattr(origin, "_fields") or any(map(_has_arrays, inner))
+
+
 def _arrays(name, hint, value):
     """The name, annotated dimensions and shape of each array within a value."""
-    hint = getattr(hint, "__value__", hint)
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    hint, origin, parts = _parts(hint)
     if value is None:
         return
     if origin in (typing.Union, types.UnionType):
@@ -54,12 +71,12 @@ def _arrays(name, hint, value):
             yield from _arrays(name, others[0], value)
     elif _is_array(hint):
         yield name, hint.dim_str, value.shape if hasattr(value, "shape") else np.shape(value)
-    elif origin in (tuple, list) and isinstance(value, tuple | list):
+    elif origin in (tuple, list) and parts and isinstance(value, tuple | list):
         hints = parts if origin is tuple and ... not in parts else parts[:1] * len(value)
         for index, (part, item) in enumerate(zip(hints, value, strict=True)):
             yield from _arrays(f"{name}[{index}]", part, item)
-    elif hasattr(origin or hint, "_fields") and isinstance(value, origin or hint):
-        for field, part in (origin or hint).__annotations__.items():
+    elif hasattr(origin, "_fields") and isinstance(value, origin):
+        for field, part in origin.__annotations__.items():
             yield from _arrays(f"{name}.{field}", part, getattr(value, field))
 
 
@@ -67,6 +84,8 @@ def _is_array(hint):
     return isinstance(hint, type) and issubclass(hint, AbstractArray)
 
 
+@functools.cache
+@jaxtyped(typechecker=None)
 def _require(arrays):
     """Sums such as ``k+1`` come last, and stand for any size if nothing has bound their terms."""
     for name, dims, shape in sorted(arrays, key=lambda array: any(sign in array[1] for sign in "+-")):
@@ -75,5 +94,4 @@ def _require(arrays):
         except AnnotationError:
             fits = len(shape) == len(dims.split()) or "*" in dims
         if not fits:
-            print_bindings()
-            raise TypeError(f"{name} has shape {shape}, which does not fit {dims!r}.")
+            raise TypeError(f"{name} has shape {shape}, which does not fit {dims!r} among {arrays}.")

@@ -53,9 +53,9 @@ DEFAULT_FAULTS = {
 PROBLEMS = {
     "default, with a cached Gram matrix": Problem(floor=0.8, spare_factors=1, faults=DEFAULT_FAULTS),
     "paper": Problem("paper"),
-    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3),
 }
 LONGER = {
+    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3),
     "horseshoe, tall, with gaps": Problem(n=14, p=2, k=0, gaps=True),
     "paper probit, tall, with gaps, unit weights": Problem(
         "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False
