@@ -3,15 +3,19 @@
 import re
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
+from jax.scipy.special import ndtr
 from numpyro import handlers
 from numpyro.infer import Predictive
 
-from pfr_numpyro import GibbsWithinHMC, load, models
-from pfr_numpyro.regression.likelihoods import LIKELIHOODS
+from pfr_numpyro import GibbsWithinHMC, PartialFactorClassifier, load, models
+from pfr_numpyro.regression.likelihoods import LIKELIHOODS, Probit
 from pfr_numpyro.regression.terms import ADDED_TERMS
 from tests.kernel_support import run
 from tests.regression_problems import Problem
@@ -31,15 +35,38 @@ X, y = ALL_X[:30], TRUTH[:30] + 0.1 * rng.normal(size=30) + 3 * (np.arange(30) <
 
 class WeightedSlopes(EXAMPLES["Slopes"]):
     def read_local_scales(self, X):
-        return 1 / np.nanstd(X, axis=0)
+        return 1 / np.nanstd(np.diff(X), axis=0)
+
+
+class WrongLabels(Probit):
+    """Each label is flipped with probability 0.1."""
+
+    name = "wrong_labels"
+
+    def distribution(self, mean, sd):
+        return dist.Bernoulli(0.1 + 0.8 * ndtr(mean / sd))
+
+    def log_density(self, y, mean, variance):
+        return jnp.log(0.1 + 0.8 * ndtr(y * mean / jnp.sqrt(variance)))
+
+    def draw_latent_y(self, stream, y, mean, sd):
+        agrees = ndtr(y * mean / sd)
+        right = stream.uniform(len(y)) < 0.9 * agrees / (0.1 + 0.8 * agrees)
+        return super().draw_latent_y(stream, jnp.where(right, y, -y), mean, sd)
+
+    def move_collapsed(self, stream, system, factorization, y):
+        return super().move_collapsed(stream, system, factorization, jnp.sign(system.design.response))
+
+    def log_class_probabilities(self, latent):
+        return np.log(0.1 + 0.8 * np.exp(super().log_class_probabilities(latent)))
 
 
 @pytest.fixture
 def listed(request):
     ADDED_TERMS.append(getattr(request, "param", EXAMPLES["Slopes"]))
-    LIKELIHOODS.append(EXAMPLES["StudentT"]())
+    LIKELIHOODS.extend([EXAMPLES["StudentT"](), WrongLabels()])
     yield
-    del ADDED_TERMS[-1], LIKELIHOODS[-1]
+    del ADDED_TERMS[-1], LIKELIHOODS[-2:]
 
 
 READING_FROM_X = pytest.mark.parametrize("listed", [WeightedSlopes], indirect=True)
@@ -59,6 +86,21 @@ def test_the_estimator_uses_both_and_its_file_remembers_the_likelihood(request, 
         np.testing.assert_allclose(
             load(tmp_path / f"{name}.nc").predict_interval(X), model.predict_interval(X)
         )
+    # Were the name lost, the same draws would give the narrower intervals of normal noise.
+    student = extended.predict_interval(X)
+    del extended.idata_["posterior"].attrs["likelihood"]
+    extended.save(tmp_path / "unnamed.nc")
+    assert (np.diff(load(tmp_path / "unnamed.nc").predict_interval(X)) < np.diff(student)).all()
+    unlisted = mock.patch("pfr_numpyro.regression.likelihoods.LIKELIHOODS", LIKELIHOODS[:2])
+    with unlisted, pytest.raises(ValueError, match="the likelihood 'student_t', which this release lacks"):
+        load(tmp_path / "extended.nc")
+
+
+@pytest.mark.slow
+def test_the_classifier_predicts_with_the_listed_likelihood(listed):
+    model = short_fit(X, X[:, 0] > 0, estimator=PartialFactorClassifier, n_factors=1)
+    far_out = model.predict_proba(np.outer([-20, 20], np.ones(20)))[:, 1]
+    assert 0.1 <= far_out[0] < 0.2 and 0.8 < far_out[1] <= 0.9
 
 
 @READING_FROM_X
@@ -90,6 +132,11 @@ def test_the_sweep_stays_exact(listed):
     drift = Problem(floor=0.5).invariance.drift()
     assert {"slopes", "slopes_scale", "precisions"} <= set(drift.z)
     drift.assert_exact()
+
+
+@pytest.mark.slow
+def test_the_sweep_stays_exact_with_wrong_labels(listed):
+    Problem(floor=0.5, kind="binary").invariance.drift(problems=25_000).assert_exact()
 
 
 @pytest.mark.slow

@@ -266,3 +266,13 @@ BAD_CALLS = {
 def test_bad_input_is_named(message):
     with pytest.raises(ValueError, match=message):
         abstract_trace(BAD_CALLS[message])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_sites_fixed_at_whole_numbers_act_as_floats(name):
+    model = MODELS[name]
+    whole = {site: jax.numpy.ones(value.shape, int) for site, value in moderate_values(model).items()}
+    jax.eval_shape(lambda: log_density(model, (), {}, whole)[0])
+    fixed = abstract_trace(handlers.condition(model, whole))
+    continuous = [site for site in whole if not fixed[site]["fn"].support.is_discrete]
+    assert {fixed[site]["infer"]["pfr_site"].value.dtype.kind for site in continuous} == {"f"}

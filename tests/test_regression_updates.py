@@ -133,7 +133,7 @@ def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():
 
     @jax.jit
     def sweep(junk):
-        factors = it.data.factors._replace(X=it.data.factors.X.at[1].set(junk), weights=1.0 * kept)
+        factors = it.data.factors._replace(X=it.data.factors.X.at[1].set(junk), weights=jnp.ones(5) * kept)
         response = it.data.response._replace(y=it.data.response.y.at[1].set(junk), grams={})
         moved = it.sampler.sweep(jax.random.key(0), it.state, it.data._make([factors, response]), Clock(0, 0))
         return moved._replace(factors=moved.factors._replace(scores=moved.factors.scores[:, kept]))
@@ -143,7 +143,9 @@ def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():
 
 
 def test_a_scale_on_its_bound_keeps_a_usable_factorization():
-    design = collapsed.Design(*jnp.zeros((2, 3, 0)), jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3)
+    design = collapsed.WeightedDesign(
+        *jnp.zeros((2, 3, 0)), jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3
+    )
     arguments = (
         collapsed.System(design, [], 1.0),
         jnp.ones(1),
@@ -225,3 +227,16 @@ def test_a_branch_takes_numbers_of_its_own():
     stream = Stream({"uniform": jnp.arange(3.0)})
     taken = [stream.uniform(), stream.cond(jnp.array(True), stream.uniform, -1.0), stream.uniform()]
     assert taken == [0, 1, 2]
+
+
+def test_a_start_ignores_rows_of_weight_zero():
+    rng, sampler = np.random.default_rng(0), RegressionSampler.build(RegressionPrior(), "continuous", 4, 2)
+    X, weights = rng.normal(size=(9, 4)), 1.0 * (np.arange(9) < 7)
+
+    def start(padding):
+        data = prepare_data(np.where(weights[:, None], X, padding), X[:, 0], np.zeros((9, 0)), 2, 0.1)
+        data = data._replace(factors=data.factors._replace(weights=weights))
+        return sampler.start(data, 1, np.random.default_rng(1))[0]
+
+    jax.tree.map(np.testing.assert_array_equal, start(0.0), start(40.0))
+    np.testing.assert_allclose(start(40.0).factors.x_mean, X[:7].mean(0))

@@ -85,6 +85,7 @@ def update_scale_on_grid(
     """Targets s ∝ prior(s) exp(log_likelihood(s²)), which is about as narrow as ``count`` values make it.
 
     It is a Gibbs draw on a grid in log s, of random spacing, on which the current value has a random place.
+    That makes it exact, where the fixed grid of Ritter and Tanner (1992) is not.
     """
     uniforms = stream.uniform(GRID_POINTS + 2, *scale.shape)
     finest = 0.5 / jnp.sqrt(jnp.maximum(count, 1))

@@ -201,4 +201,5 @@ class CovarianceRunner:
     def _run(self) -> Run:
         run = run_chains(self.job, self.settings.progress_bar)
         self.states = run.states
+        del self.job  # It holds the device's copy of X.
         return run

@@ -13,7 +13,6 @@ from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.labels import decode_labels, encode_labels
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.estimators.regression_design import Response
-from pfr_numpyro.regression.mixture import NormalMixture
 
 
 class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
@@ -55,7 +54,7 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
         return super()._adopt(idata, columns)
 
     def predict_log_proba(self, X: Any) -> Float[np.ndarray, "n 2"]:
-        return self._predictive(X).apply(NormalMixture.log_sign_probabilities)
+        return self._predictive(X).apply(self._likelihood.log_class_probabilities)
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "n 2"]:
         """Each class's posterior predictive probability. Gaps in X are integrated out."""

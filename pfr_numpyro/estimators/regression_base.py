@@ -95,7 +95,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         raise NotImplementedError
 
     def _prepare(self, X: Any, y: Any) -> PreparedRegression:
-        """All of ``fit`` that comes before sampling, and so every refusal of its input."""
+        """All of ``fit`` that comes before the runner, and so every check of its input."""
         self._check_settings()
         prior, table = RegressionPrior.resolve(self.prior, dtype=self.dtype), read_table(X, min_rows=MIN_ROWS)
         y = read_response(y, table, type(self).__name__)
@@ -161,7 +161,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self._factor_model = from_stored(*(idata["factor_model"].dataset[name].values for name in STORED))
         # A tree that names no likelihood has the plain one.
         named, listed = idata["posterior"].attrs.get("likelihood"), likelihoods_for(self._response_kind)
-        self._likelihood = listed[0] if named is None else {each.name: each for each in listed}[named]
+        if not (matches := [each for each in listed if named in (None, each.name)]):
+            raise ValueError(f"This model has the likelihood {named!r}, which this release lacks.")
+        self._likelihood = matches[0]
         self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())

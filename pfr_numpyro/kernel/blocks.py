@@ -136,6 +136,8 @@ class Block:
             infer["enumerate"] = NEEDS_OUR_KERNEL
         with self._plate(dims[:plated]):
             site.value = numpyro.sample(role, fn, obs=obs, infer=infer)
+        if obs is None and not fn.support.is_discrete and jnp.result_type(site.value).kind in "iu":
+            site.value = jnp.asarray(site.value, float)  # A handler fixed it at whole numbers.
         if shape and not jnp.ndim(site.value):
             return jnp.broadcast_to(site.value, shape)
         return site.value

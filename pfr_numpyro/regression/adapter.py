@@ -16,7 +16,7 @@ from pfr_numpyro.kernel.arguments import gap_positions, is_gap, is_traced
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.tracing import Values
 from pfr_numpyro.regression import coefficients
-from pfr_numpyro.regression.collapsed import Design, inverse_root
+from pfr_numpyro.regression.collapsed import WeightedDesign, inverse_root
 from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Data, ResponseData, State
@@ -133,8 +133,9 @@ class CollapsedResponse:
     def __init__(self, spec: RegressionSampler, state: State, data: Data) -> None:
         self.spec, self.state, self.weights = spec, state, state.response.row_weights(data.response)
         design = coefficients.weighted_design(spec, state, data)
-        self.basis = jnp.linalg.qr(jnp.hstack(design[:3]))[0] if design.tall else None
-        self.design = Design._make([*map(self._project, design[:-1]), design.n_observed])
+        self.basis = jnp.linalg.qr(jnp.hstack(design.regressors))[0] if design.tall else None
+        *columns, n_observed = design
+        self.design = WeightedDesign._make([*map(self._project, columns), n_observed])
         system = coefficients.build_system(spec, state, data, self.design)
         self.factorization = system.factorize(state.response.scales)
         self.whitener = inverse_root(self.factorization.root)

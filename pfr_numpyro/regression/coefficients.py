@@ -12,7 +12,7 @@ from jaxtyping import Float
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Design, Residual, System, is_tall, update_global_scales
+from pfr_numpyro.regression.collapsed import Residual, System, WeightedDesign, is_tall, update_global_scales
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, ResponseState, State
 from pfr_numpyro.regression.terms.base import Term
@@ -34,21 +34,21 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     return data._replace(response=response._replace(grams=grams))
 
 
-def weighted_design(spec: Specification, state: State, data: Data) -> Design:
+def weighted_design(spec: Specification, state: State, data: Data) -> WeightedDesign:
     factors, response = state
     roots = jnp.sqrt(response.row_weights(data.response))
     scores = factors.scores.T * factors.in_use(data.factors)
     blocks = spec.direct_columns(factors, data.factors), scores, data.response.covariates
     y, offset = roots * response.working_y(data.response), roots * data.response.offset
     X, scores, covariates = (roots[:, None] * block for block in blocks)
-    return Design(X, scores, covariates, y, offset, (roots > 0).sum(dtype=float))
+    return WeightedDesign(X, scores, covariates, y, offset, (roots > 0).sum(dtype=float))
 
 
-def source(term: Term, design: Design) -> Float[Array, "row size"]:
+def source(term: Term, design: WeightedDesign) -> Float[Array, "row column"]:
     return design.scores if term.on_scores else design.predictors
 
 
-def build_system(spec: Specification, state: State, data: Data, design: Design) -> System:
+def build_system(spec: Specification, state: State, data: Data, design: WeightedDesign) -> System:
     roots, grams = jnp.sqrt(state.response.row_weights(data.response)), []
     for index, (term, each) in enumerate(spec.each_term(state.response)):
         if index in data.response.grams:
@@ -59,9 +59,9 @@ def build_system(spec: Specification, state: State, data: Data, design: Design) 
 
 
 def update_collapsed(
-    spec: Specification, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+    spec: Specification, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
 ) -> tuple[ResponseState, Residual]:
-    """The global scales, any latent response and α, and last the terms' coefficients.
+    """Targets the global scales, any latent response and α, and last the terms' coefficients.
 
     Each is drawn with all the later ones integrated out, so together they are one blocked Gibbs step.
     """
@@ -99,7 +99,7 @@ def draw_coefficients(
     spec: Specification,
     stream: Stream,
     state: State,
-    design: Design,
+    design: WeightedDesign,
     target: Float[Array, " row"],
     root: Float[Array, "row row"],
 ) -> ResponseState:

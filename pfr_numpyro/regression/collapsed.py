@@ -24,7 +24,7 @@ def is_tall(n_rows: int, n_columns: int) -> bool:
     return n_rows > 2 * (n_columns + 2)
 
 
-class Design(NamedTuple):
+class WeightedDesign(NamedTuple):
     """The regression's weighted rows. ``n_observed`` had a response, however many stand for them here."""
 
     predictors: Float[Array, "row p"]
@@ -35,18 +35,23 @@ class Design(NamedTuple):
     n_observed: Float[Array, ""]
 
     @property
-    def tall(self) -> bool:
-        return is_tall(len(self.response), sum(block.shape[1] for block in self[:3]))
+    def regressors(self) -> list[Array]:
+        return [self.predictors, self.scores, self.covariates]
 
-    def compressed(self) -> "Design":
+    @property
+    def tall(self) -> bool:
+        return is_tall(len(self.response), sum(block.shape[1] for block in self.regressors))
+
+    def compressed(self) -> "WeightedDesign":
         """The same inner products between all columns, in no more rows than there are columns."""
         # The predictors stay apart, so that the compiler can take their product out of the loop over sweeps.
-        X, others = self.predictors, jnp.vstack([block.T for block in self[1:-1]])
-        cross = others @ X
+        others = jnp.vstack([self.scores.T, self.covariates.T, self.response, self.offset])
+        X, cross = self.predictors, others @ self.predictors
         values, vectors = jnp.linalg.eigh(jnp.block([[X.T @ X, cross.T], [cross, others @ others.T]]))
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
-        predictors, scores, covariates, rest = jnp.hsplit(rows, np.cumsum([b.shape[1] for b in self[:3]]))
-        return Design(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)
+        ends = np.cumsum([block.shape[1] for block in self.regressors])
+        predictors, scores, covariates, rest = jnp.hsplit(rows, ends)
+        return WeightedDesign(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)
 
 
 class Factorization(NamedTuple):
@@ -75,7 +80,7 @@ class Residual(NamedTuple):
 class System(NamedTuple):
     """What the global scales' likelihood depends on. The scales are σ and then the terms'."""
 
-    design: Design
+    design: WeightedDesign
     grams: list[Float[Array, "row row"]]
     location_scale: float
 

@@ -2,7 +2,7 @@
 
 Row i has a weight w_i, and its f_i and z_i are N(0, I / w_i). A row of weight zero is left out. Loadings are
 factor-major, (k, p). Updates that must allow for other variables on the same scores take their loadings as
-arguments, so any number of responses can share this half.
+arguments. The scores depend on y, so their update is in ``rows``.
 """
 
 from typing import Any, NamedTuple

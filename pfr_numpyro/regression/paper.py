@@ -98,7 +98,7 @@ class PaperSampler(RegressionSampler):
         return step
 
     def update_loading_local_scales(self, stream: Stream, local: Array, units: Array) -> Array:
-        """Those of the factors that are not in use, whose loadings are zero, stay at one."""
+        """Targets each given its loading. Those of the factors that are not in use stay at one."""
         return jnp.where(units == 0, 1, slice_local_scales(stream, local, units))
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
@@ -109,7 +109,7 @@ class PaperSampler(RegressionSampler):
         (factors, response), (theta_star, gamma) = state, self.effects(state)
         weighted = factors.scores * response.row_weights(data.response) / response.sigma**2
         y_gram, y_cross = weighted @ factors.scores.T, weighted @ factor_target(state, data, gamma)
-        theta_variance = self.terms[1].prior_sd(response.theta, factors) ** 2
+        theta_variance = self.factor_effects.prior_sd(response.theta, factors) ** 2
         step = self.loading_step(stream, self.loading_sd(factors), gamma)
         noise = stream.normal(self.n_factors)
 

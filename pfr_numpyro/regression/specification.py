@@ -54,8 +54,13 @@ class Specification:
         return Horseshoe(p, max_effect), FactorEffects(k, max_effect), *added
 
     @property
+    def factor_effects(self) -> Term:
+        return self.terms[1]
+
+    @property
     def n_factors(self) -> int:
-        return self.terms[1].size
+        """Those that the state has room for. ``FactorData`` says how many are in use."""
+        return self.factor_effects.size
 
     @property
     def location_scale(self) -> float:

@@ -27,9 +27,10 @@ def prepare_data(
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
-    """X with NaN in its gaps again."""
-    X = np.asarray(data.X, float)
-    return X if data.gaps is None else np.where(data.gaps, np.nan, X)
+    """X with NaN in its gaps, and in the rows that are left out."""
+    X, unseen = np.asarray(data.X, float), np.asarray(data.weights)[:, None] == 0
+    unseen = unseen if data.gaps is None else unseen | np.asarray(data.gaps)
+    return np.where(unseen, np.nan, X) if unseen.any() else X
 
 
 def start_factors(

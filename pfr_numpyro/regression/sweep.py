@@ -11,8 +11,8 @@ from jaxtyping import Float, PRNGKeyArray
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.regression import coefficients, rows
-from pfr_numpyro.regression import factors as factor_model
-from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression import factors as x_updates
+from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.start import start_factors, start_response
@@ -76,14 +76,15 @@ class RegressionSampler(Specification):
         return with_stream(run_steps, key, self.steps, state, data, clock)
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
-        """θ's prior shares the loadings' scales."""
+        """Targets the loadings and their scales, given X, the scores and θ, whose prior shares the scales."""
         theta = state.response.theta
         units = (theta.coefficients / (theta.scale * theta.local_scale))[:, None]
-        moved = factor_model.update_normal_loadings(stream, state.factors, data.factors, units)
+        moved = x_updates.update_normal_loadings(stream, state.factors, data.factors, units)
         return state._replace(factors=moved)
 
     def update_noise(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
-        moved = factor_model.update_means_and_noise(stream, state.factors, data.factors, self.location_scale)
+        """Targets μ and ψ given X, the scores and the loadings."""
+        moved = x_updates.update_means_and_noise(stream, state.factors, data.factors, self.location_scale)
         return state._replace(factors=moved)
 
     def loading_sd(self, factors: FactorState) -> Float[Array, "k p"]:
@@ -92,26 +93,27 @@ class RegressionSampler(Specification):
     def move_factors(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """Shear, shift and stretch the scores. θ and the intercept move as one more variable's parameters."""
         factors, response = state
-        theta_sd = response.theta.scale * self.terms[1].prior_sd(response.theta, factors)
+        theta_sd = response.theta.scale * self.factor_effects.prior_sd(response.theta, factors)
         prior_sd = jnp.column_stack([self.loading_sd(factors), theta_sd])
         theta = response.theta.coefficients[:, None]
-        factors, theta = factor_model.shear(stream, factors, data.factors, theta, prior_sd)
+        factors, theta = x_updates.shear(stream, factors, data.factors, theta, prior_sd)
 
         theta_star = self.effects(State(factors, response.with_effects(theta=theta[:, 0]))).theta_star
-        factors, intercept = factor_model.shift(
+        factors, intercept = x_updates.shift(
             stream, factors, data.factors, theta_star[:, None], response.alpha[:1], self.location_scale
         )
-        factors, theta = factor_model.stretch(stream, factors, data.factors, theta)
+        factors, theta = x_updates.stretch(stream, factors, data.factors, theta)
         alpha = response.alpha.at[0].set(intercept[0])
         return State(factors, response.with_effects(theta=theta[:, 0])._replace(alpha=alpha))
 
     def update_collapsed(
-        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+        self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
     ) -> tuple[ResponseState, Residual]:
+        """Targets the global scales and all coefficients, given the factor model and the local scales."""
         return coefficients.update_collapsed(self, stream, state, data, design, clock)
 
     def update_response(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
-        """The collapsed block of scales and coefficients, then the local scales given the coefficients."""
+        """Targets y's half given X's: the collapsed block, then the local scales given the coefficients."""
         design = coefficients.weighted_design(self, state, data)
         design = design.compressed() if design.tall else design
         response, _ = self.update_collapsed(stream, state, data, design, clock)
@@ -121,6 +123,7 @@ class RegressionSampler(Specification):
         return state._replace(response=response.with_each("local_scale", local).with_effects(theta=theta))
 
     def update_rows(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """Targets σ and what belongs to each row, given the loadings and the coefficients."""
         state = rows.update_scores(self, stream, state, data)
         if data.factors.gaps is not None:
             state = rows.update_gaps(self, stream, state, data)

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from pfr_numpyro.core.scales import STRAWDERMAN_BERGER, ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.collapsed import Factorization, System
+from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.regression.prior import RegressionPrior
 
 type ResponseKind = Literal["continuous", "binary"]
@@ -52,6 +53,10 @@ class Likelihood:
     def predictive_sd(self, posterior: Any) -> Float[np.ndarray, "chain draw"]:
         """Given X, a new response is an equal mixture of normals, with one of these for each draw."""
         return np.asarray(posterior["residual_sd"])
+
+    def log_class_probabilities(self, latent: NormalMixture) -> Float[np.ndarray, "row 2"]:
+        """For a binary response: those of new rows, from that mixture."""
+        raise NotImplementedError
 
     def check(self, y: Float[np.ndarray, " n"]) -> None:
         """Raise ``ValueError`` if the NumPyro model's y holds a value that cannot be."""

@@ -13,6 +13,7 @@ from pfr_numpyro.core.scales import STRAWDERMAN_BERGER, ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.collapsed import Factorization, System
 from pfr_numpyro.regression.likelihoods.base import Likelihood
+from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.regression.prior import RegressionPrior
 
 MIN_NOISE = 0.3
@@ -37,10 +38,14 @@ class Probit(Likelihood):
         return log_ndtr(y * mean / jnp.sqrt(variance))
 
     def draw_latent_y(self, stream: Stream, y: Array, mean: Array, sd: Array) -> Float[Array, " n"]:
+        """From N(mean, sd²) on its class's side of zero (Albert and Chib 1993)."""
         return signed_normal(stream.uniform(len(y)), mean, sd, y)
 
     def predictive_sd(self, posterior: Any) -> Float[np.ndarray, "chain draw"]:
         return np.ones(posterior["intercept"].shape)
+
+    def log_class_probabilities(self, latent: NormalMixture) -> Float[np.ndarray, "row 2"]:
+        return latent.log_sign_probabilities()
 
     def check(self, y: Float[np.ndarray, " n"]) -> None:
         if not np.isin(y[~np.isnan(y)], (0, 1)).all():

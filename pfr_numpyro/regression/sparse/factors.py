@@ -17,7 +17,7 @@ from pfr_numpyro.regression.sparse.memberships import (
 from pfr_numpyro.regression.sparse.point_masses import log_gammas
 
 
-def update_weights(stream: Stream, state: FactorState) -> FactorState:
+def update_factor_weights(stream: Stream, state: FactorState) -> FactorState:
     """Targets the overlap's scale, and then each weight, given the memberships.
 
     The memberships' normalising constant is linear in each weight, so one auxiliary gamma variable makes them

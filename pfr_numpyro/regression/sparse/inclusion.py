@@ -113,7 +113,8 @@ def move_columns(
     """Targets the indicators by ``count`` Gibbs moves. ``log_odds`` is the prior's for adding each column.
 
     There is a slot for each included column, and ``EMPTY_SLOTS`` more. A move empties a random slot. It then
-    adds any one column or none, weighted by the chance of picking the slot that would undo that.
+    adds any one column or none, weighted by the chance of picking the slot that would undo that. These
+    are the add, delete and swap moves of Brown, Vannucci and Fearn (1998), informed by every Bayes factor.
     """
     size = len(included)
 

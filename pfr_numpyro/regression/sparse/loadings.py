@@ -61,7 +61,10 @@ def loading_conditional(state: FactorState, data: FactorData) -> LoadingConditio
 def recluster(
     stream: Stream, state: FactorState, given: LoadingConditional, active: Bool[Array, " k"]
 ) -> FactorState:
-    """Move a set of factors to another cluster, then each predictor with a single loading to any factor."""
+    """Targets the clusters and the loadings, given X, the scores and which factors are ``active`` in y.
+
+    A set of factors moves to another cluster, then each predictor with a single loading to any factor.
+    """
     clustering = state.loading_prior
     log_weights, log_overlap = clustering.log_weights, clustering.log_overlap
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.paper import LoadingStep, PaperFactorEffects, PaperSampler, Quadratic
 from pfr_numpyro.regression.sparse import point_masses
@@ -88,10 +88,11 @@ class SparsePaperSampler(PointMassSampler, PaperSampler):
         return step
 
     def update_loading_local_scales(self, stream: Stream, local: Array, units: Array) -> Array:
+        """Targets each given its loading, or its prior behind a zero."""
         return point_masses.update_slab_local_scales(stream, local, units)
 
     def update_collapsed(
-        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+        self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
     ) -> tuple[ResponseState, Residual]:
         """Then each coefficient with its indicator, given the others, in O(np) for all.
 

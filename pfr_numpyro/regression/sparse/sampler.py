@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Design, Residual
+from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.sparse.clusters import reach
 from pfr_numpyro.regression.sparse.inclusion import Candidates, move_columns
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
@@ -45,9 +45,9 @@ class PointMassSampler(RegressionSampler):
         return jnp.concatenate([term.log_odds(each, state.factors) for term, each in pairs])
 
     def update_collapsed(
-        self, stream: Stream, state: State, data: Data, design: Design, clock: Clock
+        self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
     ) -> tuple[ResponseState, Residual]:
-        """The indicators first, with α and all coefficients integrated out.
+        """Targets the indicators first, with α and all coefficients integrated out.
 
         Factors and predictors take part in the same moves, so that either can take over the other's effect.
         """

@@ -12,7 +12,7 @@ from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.sparse import loadings, start
-from pfr_numpyro.regression.sparse.factors import update_slab, update_weights
+from pfr_numpyro.regression.sparse.factors import update_factor_weights, update_slab
 from pfr_numpyro.regression.sparse.memberships import Clustering
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
@@ -82,8 +82,8 @@ class SparseSampler(PointMassSampler):
         return super().starting_sites(state, rng, fixed) | sites
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
-        """The factors' weights, then their clusters, then the loadings."""
-        factors, response = update_weights(stream, state.factors), state.response
+        """Targets the factors' weights, then their clusters, then the loadings and θ, given X and y."""
+        factors, response = update_factor_weights(stream, state.factors), state.response
         theta, conditional = response.theta, loadings.loading_conditional(factors, data.factors)
         factors = loadings.recluster(stream, factors, conditional, theta.coefficients != 0)
         target = factor_target(state, data, response.direct.coefficients)
@@ -93,6 +93,7 @@ class SparseSampler(PointMassSampler):
         return State(factors, response.with_effects(theta=effects))
 
     def update_noise(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """Targets μ, ψ and the slab's parameters, given X, the scores and the loadings."""
         proposed = super().update_noise(stream, state, data, clock)
         if not self.n_factors:
             return proposed

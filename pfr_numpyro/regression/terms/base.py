@@ -5,6 +5,7 @@ With u integrated out, the term adds s² times its Gram matrix to y's covariance
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
@@ -34,7 +35,7 @@ class TermState(NamedTuple):
 
 @dataclass(frozen=True)
 class Term:
-    """``size`` coefficients, with a global scale s and, if it has a ``local_prior``, a scale for each.
+    """A regression on ``n_columns`` of X, with a global scale s and, given a ``local_prior``, local scales.
 
     Its sites are ``name``, ``{name}_scale`` and ``{name}_local_scale``. ``max_effect`` is about the largest
     standard deviation that the likelihood lets one term give y.
@@ -48,7 +49,7 @@ class Term:
 
     update_given_units = staticmethod(slice_local_scales)
 
-    size: int
+    n_columns: int
     max_effect: float
 
     @property
@@ -65,11 +66,16 @@ class Term:
         """A half-Cauchy, which may have an upper bound."""
         return None
 
-    def transform(self, rows: Float[Any, "*row size"]) -> Float[Any, "*row size"]:
+    def transform(self, rows: Float[Any, "*row column"]) -> Float[Any, "*row size"]:
         """The term's columns, as a linear map of rows of X. It takes NumPy and JAX arrays alike."""
         return rows
 
     # A subclass seldom needs to change the rest.
+
+    @cached_property
+    def size(self) -> int:
+        """The number of coefficients."""
+        return len(self.transform(np.zeros(self.n_columns)))
 
     @property
     def fixed_gram(self) -> bool:
@@ -78,6 +84,8 @@ class Term:
 
     @property
     def dim(self) -> str:
+        if self.size != self.n_columns:
+            return f"{self.name}_column"
         return "factor" if self.on_scores else "feature"
 
     def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
@@ -92,10 +100,12 @@ class Term:
         scaled = columns * sd
         return scaled @ scaled.T
 
-    def effect(self, coefficients: Float[Array, " size"]) -> Float[Array, " size"]:
+    def effect(self, coefficients: Float[Array, " size"]) -> Float[Array, " column"]:
         """The term's share of γ or θ*, by the transpose of ``transform``."""
-        coefficients = jnp.asarray(coefficients, float)
-        return jax.linear_transpose(self.transform, coefficients)(coefficients)[0]
+        if self.on_scores:
+            return coefficients
+        row = jax.ShapeDtypeStruct((self.n_columns,), jnp.result_type(float))
+        return jax.linear_transpose(self.transform, row)(jnp.asarray(coefficients, float))[0]
 
     def draw(self, prior_draw: Array, sd: Array, dual: Array) -> Float[Array, " size"]:
         """The term's part of ``coefficients.draw_coefficients``. ``dual`` is Xᵀ or Fᵀ times its solution."""
@@ -122,6 +132,8 @@ class Term:
 
     def sample(self, block: "Block", scale: Any, factors: FactorState) -> Array:
         """The NumPyro statement of the coefficients, given the global scale."""
+        if self.dim not in block.plates:
+            block.dimensions(**{self.dim: self.size})
         if self.read_local_scales is not None:
             local = block.statistic(self.local_site, self.read_local_scales, (self.size,))
             return block.shrunk(self.name, scale, self.dim, unit=local)

@@ -52,6 +52,7 @@ class Horseshoe(Term):
     def move_collapsed(
         self, stream: Stream, state: TermState, columns: Array, given: Residual
     ) -> tuple[TermState, Residual]:
+        """Targets the local scales with all coefficients integrated out."""
         if self.size < 2:
             return state, given
         threshold = max(self.size / LARGE_SCALES, 1.0)
@@ -72,7 +73,8 @@ def relocate_scales(
     Among correlated predictors the posterior has a mode for each one that could carry an effect, and updates
     of one scale at a time rarely cross between them. Here a scale above ``threshold`` is taken from its
     predictor, which gets a prior draw from below the threshold. A Gibbs draw then gives it to any predictor
-    that is below the threshold.
+    that is below the threshold. It is a horseshoe's form of the swap move of variable selection (Brown,
+    Vannucci and Fearn 1998).
     """
     p = len(local_scales)
     # Removing a variance K times the noise's leaves errors of K² roundings in the next move. Scales past
