@@ -4,6 +4,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from pfr_numpyro import FactorCovariance
 
 
+@pytest.fixture(autouse=True)
+def array_api(monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Without it, the array API check skips itself.
+
+
 @parametrize_with_checks([FactorCovariance(method="map")])
 def test_scikit_learn_accepts_the_mode(estimator, check):
     check(estimator)
