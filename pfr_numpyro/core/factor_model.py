@@ -77,11 +77,19 @@ class FactorModel:
         solved = cho_solve((self._root, True), exposure, check_finite=False)
         return solved @ self._posterior.projection, float(solved @ exposure)
 
-    def scores(self, X: Rows) -> Float[np.ndarray, "n k"]:
-        """E(f | each row's observed entries)."""
-        if not np.isnan(X).any():
+    @cached_property
+    def unexplained_share(self) -> Float[np.ndarray, " p"]:
+        """One less each variable's leverage on the scores: the share of its noise that its residual keeps."""
+        return 1 - (self._woodbury**2).sum(axis=0) * self.noise_variance
+
+    def scores(self, X: Rows, weights: Rows | None = None) -> Float[np.ndarray, "n k"]:
+        """E(f | each row's observed entries). ``weights`` multiply the cells' noise precisions."""
+        if weights is None and not np.isnan(X).any():
             return self._complete_scores(X - self.mean)
-        precision, linear = self._by_row(MaskedRows.of(X))
+        rows = MaskedRows.of(X)
+        if weights is not None:
+            rows = rows._replace(values=rows.values * weights, observed=rows.observed * weights)
+        precision, linear = self._by_row(rows)
         return np.linalg.solve(precision, linear[..., None])[..., 0]
 
     def fill(self, X: Rows) -> Rows:

@@ -82,6 +82,8 @@ class BayesianEstimator(BaseEstimator):
     @classmethod
     def _from_saved(cls, tree: xr.DataTree) -> Self:
         parameters = json.loads(tree.attrs.pop("parameters"))
+        if "robust" in cls._get_param_names():
+            parameters.setdefault("robust", False)  # Format 1 has only plain fits.
         if isinstance(parameters["prior"], dict):
             parameters["prior"] = cls.prior_type(**parameters["prior"])
         if parameters.get("covariates") is not None:

@@ -22,6 +22,8 @@ class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
     """
 
     _response_kind = "binary"
+    # Any more would let a wild cell in a useless column turn every probability into a half.
+    _most_doubt = 1.0
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -20,6 +20,10 @@ class Table(NamedTuple):
         """The columns' labels, or their positions."""
         return pd.RangeIndex(self.values.shape[1]) if self.columns is None else self.columns
 
+    @property
+    def row_labels(self) -> pd.Index:
+        return pd.RangeIndex(len(self.values)) if self.rows is None else self.rows
+
 
 def name_some(labels: Any, limit: int = 5) -> str:
     """A short list of labels, for an error message."""

@@ -5,17 +5,28 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
 from pfr_numpyro.estimators.inputs import Table, read_table
-from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, Response, plan_design, read_response
-from pfr_numpyro.estimators.regression_predictive import Predictive
+from pfr_numpyro.estimators.regression_design import (
+    MIN_ROWS,
+    Design,
+    Response,
+    covariate_mask,
+    plan_design,
+    read_response,
+    refuse_covariate_gaps,
+)
+from pfr_numpyro.estimators.regression_outliers import labels_by_row, training_group, training_table
+from pfr_numpyro.estimators.regression_predictive import Predictive, guard_rows
 from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
+from pfr_numpyro.estimators.regression_samples import Samples, gather_samples, read_groups
 from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
-from pfr_numpyro.estimators.regression_tree import factor_groups, posterior_groups
+from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
+from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.regression.coefficients import with_fixed_grams
@@ -30,9 +41,12 @@ from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
 from pfr_numpyro.spectral import rank
+from pfr_numpyro.spectral.gross_values import gross_values
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000
+# A standardised value is cut here, where it is wrong beyond doubt and a float32 can still square it.
+LARGEST = 1e8
 
 
 class PreparedRegression(NamedTuple):
@@ -42,10 +56,12 @@ class PreparedRegression(NamedTuple):
     seed: np.random.SeedSequence
     likelihood: Likelihood
     table: Table
+    samples: Samples
     design: Design
     response: Response
     n_factors: int
     noise_floor: float
+    robust: bool
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
@@ -53,12 +69,15 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
 
     prior_type = RegressionPrior
     _response_kind: ClassVar[ResponseKind]
+    # How many training ranges of a guarded cell's move may widen its prediction.
+    _most_doubt: ClassVar[float] = 1e100
 
     def __init__(
         self,
         n_factors: int | str = "auto",
         *,
         prior: str | RegressionPrior = "default",
+        robust: bool = True,
         standardize: bool = True,
         covariates: Any = None,
         sparse: bool = False,
@@ -73,6 +92,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     ) -> None:
         self.n_factors = n_factors
         self.prior = prior
+        self.robust = robust
         self.standardize = standardize
         self.covariates = covariates
         self.sparse = sparse
@@ -88,40 +108,71 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _check_settings(self) -> None:
         super()._check_settings()
         require_flag("sparse", self.sparse)
+        require_flag("robust", self.robust)
         if self.expected_direct_effects is not None and not self.sparse:
             raise ValueError("expected_direct_effects needs sparse=True.")
 
     def _encode_response(self, y: pd.Series) -> Response:
         raise NotImplementedError
 
-    def _prepare(self, X: Any, y: Any) -> PreparedRegression:
-        """All of ``fit`` that comes before the runner, and so every check of its input."""
-        self._check_settings()
-        prior, table = RegressionPrior.resolve(self.prior, dtype=self.dtype), read_table(X, min_rows=MIN_ROWS)
+    def _scale_response(self, response: Response, trusted: Bool[np.ndarray, " n"]) -> Response:
+        """The response of the samples, with the centre and divisor of the ``trusted`` ones."""
+        return response
+
+    def _read_samples(
+        self, X: Any, y: Any, groups: Any, robust: bool
+    ) -> tuple[Table, Samples, Design, Response]:
+        table = read_table(X, min_rows=MIN_ROWS)
         y = read_response(y, table, type(self).__name__)
         if y.count() < MIN_ROWS:
             raise ValueError(
                 f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
             )
-        response = self._encode_response(y)
+        response, groups = self._encode_response(y), read_groups(groups, table)
         require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
-        design = plan_design(table, self.covariates, self.standardize, ~np.isnan(response.values))
-        predictors = design.predictors(table.values)
+        named = covariate_mask(table, self.covariates)
+        screened = fit_scaling(table.values).varies & ~named
+        samples = gather_samples(table.values, response.values, groups, screened, robust)
+        if (labelled := ~np.isnan(samples.y)).sum() < MIN_ROWS:
+            raise ValueError(
+                f"The {y.count()} rows with a response are repeats of {labelled.sum()} sample(s), and a fit needs "
+                f"at least {MIN_ROWS}. If they are separate samples, pass robust=False and no groups."
+            )
+        design = plan_design(samples.values, named, self.standardize, labelled, samples.ordinary)
+        gross = robust & gross_values(samples.y[:, None] - np.nanmedian(samples.y))[:, 0]
+        response = self._scale_response(response._replace(values=samples.y), samples.ordinary & ~gross)
+        return table, samples, design, response
 
-        variant, (n, p) = sampler_type(prior, self.sparse), predictors.shape
+    def _prepare(self, X: Any, y: Any, groups: Any = None) -> PreparedRegression:
+        """All of ``fit`` that comes before the runner, and so every check of its input."""
+        self._check_settings()
+        prior = RegressionPrior.resolve(self.prior, dtype=self.dtype)
+        variant = sampler_type(prior, self.sparse)
+        robust = bool(self.robust) and variant.can_be_robust
+        table, samples, design, response = self._read_samples(X, y, groups, robust)
+        predictors, n_groups = (
+            np.clip(design.predictors(samples.values), -LARGEST, LARGEST),
+            samples.groups.shape[1],
+        )
+        ordinary, (n, p) = predictors[samples.ordinary], predictors.shape
+        require_room(n, p + n_groups, self.num_chains, self.n_factors)
+
         if isinstance(self.n_factors, str):
-            capacity = variant.capacity(n_factors := variant.choose_n_factors(predictors), n, p)
+            capacity = variant.capacity(n_factors := variant.choose_n_factors(ordinary), n, p)
         else:
-            capacity = n_factors = min(self.n_factors, rank.most_factors(n, p))
-        expected = self.expected_direct_effects
-        sampler = variant.build(prior, self._response_kind, p, capacity, expected=expected)
+            capacity = n_factors = min(self.n_factors, rank.most_factors(*ordinary.shape))
+        options: dict[str, Any] = {"expected": self.expected_direct_effects, "n_groups": n_groups}
+        sampler = variant.build(prior, self._response_kind, p, capacity, robust=robust, **options)
         if n_factors and not (prior.noise_floor or prior.min_noise):
-            rank.refuse_improper(predictors, n_factors, table.labels[design.is_predictor].tolist())
+            rank.refuse_improper(ordinary, n_factors, table.labels[design.is_predictor].tolist())
 
-        covariates = design.standardized(table.values, design.is_covariate)
-        floor = rank.noise_floor(predictors, n_factors, prior.noise_floor, prior.min_noise)
-        y = (response.values - response.center) / response.scale
-        data, seed = prepare_data(predictors, y, covariates, n_factors, floor), self._seed()
+        covariates = design.standardized(samples.values, design.is_covariate)
+        floor = rank.noise_floor(ordinary, n_factors, prior.noise_floor, prior.min_noise)
+        y, seed = (
+            np.clip((response.values - response.center) / response.scale, -LARGEST, LARGEST),
+            self._seed(),
+        )
+        data = prepare_data(predictors, y, covariates, n_factors, floor, samples.weights, samples.groups)
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
         thinning = 1 if isinstance(self.thinning, str) else self.thinning
@@ -129,27 +180,39 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         inputs = data, Units.of(design, response.scale)
         with numerics(self.dtype):
             job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
-        return PreparedRegression(job, seed, sampler.likelihood, table, design, response, n_factors, floor)
+        return PreparedRegression(
+            job, seed, sampler.likelihood, table, samples, design, response, n_factors, floor, robust
+        )
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors."""
-        job, seed, likelihood, table, design, response, n_factors, floor = self._prepare(X, y)
-        predictors, labels = design.predictors(table.values), table.labels[design.is_predictor]
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.
+
+        Rows with equal ``groups`` come from one sample or subject. They are averaged if their responses
+        agree, and share a random effect if those differ.
+        """
+        job, seed, likelihood, table, samples, design, response, n_factors, floor, robust = self._prepare(
+            X, y, groups
+        )
+        predictors, labels = design.predictors(samples.values), table.labels[design.is_predictor]
         most = affordable_thinning(*predictors.shape) if isinstance(self.thinning, str) else self.thinning
         attempt = sample_regression(job, likelihood.noise_sites, seed, most, self.progress_bar)
-        run = attempt.draws
+        run, ordinary = attempt.draws, predictors[samples.ordinary]
 
-        groups = posterior_groups(run, table, design, response, likelihood.noise_sites)
+        tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites)
         if likelihood != likelihoods_for(self._response_kind)[0]:
-            groups["posterior"].attrs["likelihood"] = likelihood.name
-        groups["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
+            tree["posterior"].attrs["likelihood"] = likelihood.name
+        tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
+        wrong = run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else np.zeros(len(predictors))
+        tree["training"] = training_group(samples, wrong, table.row_labels)
+        if robust and labels.size:
+            tree["guard"] = guard_group(table, samples, design)
         axes = None
         if self.sparse:
             factors = found_factors(run, keep_all=self.n_factors != "auto")
-            groups["selection"] = selection_group(run, factors, predictors, labels, response.scale)
+            tree["selection"] = selection_group(run, factors, ordinary, labels, response.scale)
             axes = factors.loadings
-        groups |= factor_groups(run, job.schedule, predictors, labels, n_factors, floor, axes)
-        self._adopt(xr.DataTree.from_dict(groups), table.columns)
+        tree |= factor_groups(run, job.schedule, ordinary, labels, n_factors, floor, axes)
+        self._adopt(xr.DataTree.from_dict(tree), table.columns)
         remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
         warn_if_unconverged(attempt, remedy)
         if self.sparse:
@@ -163,7 +226,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         named, listed = idata["posterior"].attrs.get("likelihood"), likelihoods_for(self._response_kind)
         if not (matches := [each for each in listed if named in (None, each.name)]):
             raise ValueError(f"This model has the likelihood {named!r}, which this release lacks.")
-        self._likelihood = matches[0]
+        self._likelihood, self._guard = matches[0], read_guard(idata)
         self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
@@ -197,21 +260,35 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         loadings[design.is_predictor] = (self._factor_model.loadings * design.scale[design.is_predictor]).T
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
 
+    def training_outliers(self) -> pd.DataFrame:
+        """For each training row: whether it is an ``outlier``, what is odd about it, and the fit's ``action``."""
+        check_is_fitted(self)
+        if "training" not in self.idata_.children:
+            raise ValueError(
+                "This model was saved in format 1, which has no record of its rows. Fit it again."
+            )
+        return training_table(self.idata_.children["training"], self._labels)
+
     def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:
         """Each new row's distances within and from the factor space, their limits, and whether it passes one.
 
-        A row like the training rows stays within both limits with probability about ``prob``.
+        A row like the training rows stays within both limits with probability about ``prob``. A row
+        with ``wild_columns``, which the guard pulls in before a prediction, is an outlier too.
         """
         interval_tails(prob)
         table = self._read_new(X)
-        distances = self._factor_model.distances(self._design.predictors(table.values))
+        predictors = self._design.predictors(table.values)
+        distances, wild = self._factor_model.distances(predictors), np.zeros(predictors.shape, bool)
+        if self._guard is not None:
+            wild = np.abs(self._guard.apply(predictors) - predictors) > 0
         limits = distance_limits(self.idata_["factor_model"].dataset["held_out"].values, prob)
         columns = {
             "score_distance": distances[:, 0],
             "score_limit": limits[0],
             "residual_distance": distances[:, 1],
             "residual_limit": limits[1],
-            "outlier": (distances > limits).any(axis=1),
+            "outlier": (distances > limits).any(axis=1) | wild.any(axis=1),
+            "wild_columns": labels_by_row(wild, self._labels[self._design.is_predictor]),
         }
         return pd.DataFrame(columns, index=table.rows)
 
@@ -224,8 +301,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         return table.values[known], np.array(y[known].tolist()), weights
 
     def _predictive(self, X: Any) -> Predictive:
-        values = self._read_new(X).values
-        self._design.refuse_covariate_gaps(values, self._labels)
+        values, design = self._read_new(X).values, self._design
+        refuse_covariate_gaps(values[:, design.is_covariate], self._labels[design.is_covariate])
         sds = self._likelihood.predictive_sd(self.idata_["posterior"]).ravel()
-        model, coef, intercept = self._factor_model, self.coef_, self.intercept_
-        return Predictive(values, sds, self.idata_, self._design, model, coef, intercept)
+        sds = np.sqrt(sds**2 + self.idata_["posterior"].attrs.get("scan_variance", 0))
+        values, doubt = guard_rows(self._guard, design, values, self._most_doubt)
+        return Predictive(
+            values, doubt, sds, self.idata_, design, self._factor_model, self.coef_, self.intercept_
+        )

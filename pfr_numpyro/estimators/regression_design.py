@@ -32,14 +32,6 @@ class Design(NamedTuple):
     def predictors(self, values: Float[np.ndarray, "n feature"]) -> Float[np.ndarray, "n p"]:
         return self.standardized(values, self.is_predictor)
 
-    def refuse_covariate_gaps(self, values: Float[np.ndarray, "n feature"], labels: pd.Index) -> None:
-        gapped = np.isnan(values[:, self.is_covariate]).any(axis=0)
-        if gapped.any():
-            raise ValueError(
-                f"The covariate {name_some(labels[self.is_covariate][gapped])} has NaN. Covariates stay out "
-                "of the factor model, so nothing can fill their gaps: fill them, or drop those rows."
-            )
-
 
 class Response(NamedTuple):
     """y as numbers, the centre and divisor that put it on the model's scale, and attributes to save."""
@@ -50,22 +42,38 @@ class Response(NamedTuple):
     attrs: dict[str, str]
 
 
-def plan_design(table: Table, covariates: Any, standardize: bool, labelled: Bool[np.ndarray, " n"]) -> Design:
-    """Covariates are always scaled one by one, since their units are unrelated to the predictors'.
-
-    Only the ``labelled`` rows, those with a response, say anything of a covariate's effect.
-    """
+def covariate_mask(table: Table, covariates: Any) -> Bool[np.ndarray, " feature"]:
     named = np.zeros(table.values.shape[1], bool)
     named[listed_columns(covariates, table.labels)] = True
-    known = (~np.isnan(table.values)).sum(axis=0) >= min(FEWEST_VALUES, len(labelled))
-    center, scale, varies = np.zeros(len(named)), np.ones(len(named)), np.zeros(len(named), bool)
-    for role, rows, separately in ((named, labelled, True), (known & ~named, slice(None), standardize)):
-        center[role], scale[role], varies[role] = fit_scaling(
-            table.values.compress(role, axis=1)[rows], separately
+    refuse_covariate_gaps(table.values[:, named], table.labels[named])
+    return named
+
+
+def refuse_covariate_gaps(covariates: Float[np.ndarray, "n c"], labels: pd.Index) -> None:
+    if (gapped := np.isnan(covariates).any(axis=0)).any():
+        raise ValueError(
+            f"The covariate {name_some(labels[gapped])} has NaN. Covariates stay out "
+            "of the factor model, so nothing can fill their gaps: fill them, or drop those rows."
         )
-    design = Design(center, scale, varies & ~named, varies & named)
-    design._replace(is_covariate=named).refuse_covariate_gaps(table.values, table.labels)
-    return design
+
+
+def plan_design(
+    values: Float[np.ndarray, "n feature"],
+    named: Bool[np.ndarray, " feature"],
+    standardize: bool,
+    labelled: Bool[np.ndarray, " n"],
+    ordinary: Bool[np.ndarray, " n"],
+) -> Design:
+    """The ``named`` covariates are scaled one by one, since their units are unrelated to the predictors'.
+
+    Only the ``labelled`` rows, those with a response, say anything of a covariate's effect. Only the
+    ``ordinary`` ones set the predictors' scales.
+    """
+    known = (~np.isnan(values[ordinary])).sum(axis=0) >= min(FEWEST_VALUES, ordinary.sum())
+    center, scale, varies = np.zeros(len(named)), np.ones(len(named)), np.zeros(len(named), bool)
+    for role, rows, separately in ((named, labelled, True), (known & ~named, ordinary, standardize)):
+        center[role], scale[role], varies[role] = fit_scaling(values.compress(role, axis=1)[rows], separately)
+    return Design(center, scale, varies & ~named, varies & named)
 
 
 def listed_columns(covariates: Any, labels: pd.Index, noun: str = "covariate") -> list[int]:
@@ -81,21 +89,28 @@ def read_response(y: Any, table: Table, estimator: str) -> pd.Series:
     """y as one column that lines up with X's rows. NaN and None mark rows without a response."""
     if y is None:
         raise ValueError(f"{estimator} requires y to be passed, but the target y is None.")
-    rows = y.index if isinstance(y, pd.Series | pd.DataFrame) else None
-    if isinstance(y, np.ma.MaskedArray):
-        y = y.astype(object).filled(np.nan)
-    elif isinstance(y, list | tuple):
-        y = np.array(y, dtype=object)
-    if not isinstance(y, pd.Series):
-        y = pd.Series(column_or_1d(np.asarray(y), warn=True)).infer_objects()
-    if len(y) != len(table.values):
-        raise ValueError(f"X and y have inconsistent numbers of samples: {len(table.values)} and {len(y)}.")
+    return read_column(y, table, "y")
+
+
+def read_column(values: Any, table: Table, name: str) -> pd.Series:
+    """One value for each of X's rows."""
+    rows = values.index if isinstance(values, pd.Series | pd.DataFrame) else None
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(object).filled(np.nan)
+    elif isinstance(values, list | tuple):
+        values = np.array(values, dtype=object)
+    if not isinstance(values, pd.Series):
+        values = pd.Series(column_or_1d(np.asarray(values), input_name=name, warn=True)).infer_objects()
+    if len(values) != len(table.values):
+        raise ValueError(
+            f"X and {name} have inconsistent numbers of samples: {len(table.values)} and {len(values)}."
+        )
     if rows is not None and table.rows is not None and _in_different_orders(table.rows, rows):
         raise ValueError(
-            "X and y have row labels in different orders. Pass y.loc[X.index] to match them by "
-            "label, or y.to_numpy() to match them by position."
+            f"X and {name} have row labels in different orders. Pass {name}.loc[X.index] to match them by "
+            f"label, or {name}.to_numpy() to match them by position."
         )
-    return y
+    return values
 
 
 def _in_different_orders(first: pd.Index, second: pd.Index) -> bool:

@@ -5,21 +5,46 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
 
 from pfr_numpyro.core.factor_model import FactorModel, MaskedRows
 from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.regression.factor_model import STORED, from_stored
 from pfr_numpyro.regression.mixture import NormalMixture
+from pfr_numpyro.spectral.guard import Guard
 
 CELLS_AT_ONCE = 2**21
 
 
+def guard_rows(
+    guard: Guard | None, design: Design, values: Float[np.ndarray, "n feature"], most_ranges: float
+) -> tuple[Float[np.ndarray, "n feature"], csr_array]:
+    """The rows with their wild cells pulled in, and each such move, cut to ``most_ranges`` of its column."""
+    if guard is None:
+        return values, csr_array(values.shape)
+    given = design.predictors(values)
+    guarded = guard.apply(given)
+    rows, places = np.nonzero(np.abs(guarded - given) > 0)
+    columns, reach = (
+        np.flatnonzero(design.is_predictor)[places],
+        most_ranges * (guard.high - guard.low)[places],
+    )
+    values, scale = values.copy(), design.scale[columns]
+    values[rows, columns] = design.center[columns] + scale * guarded[rows, places]
+    moves = scale * np.clip(given[rows, places] - guarded[rows, places], -reach, reach)
+    return values, csr_array((moves, (rows, columns)), values.shape)
+
+
 class Predictive:
-    """The distribution of y, or of a probit's latent response, for each row of ``values``."""
+    """The distribution of y, or of a probit's latent response, for each row of ``values``.
+
+    ``doubt`` has how far the guard moved each cell. Its effect is added to the row's standard deviation.
+    """
 
     def __init__(
         self,
         values: Float[np.ndarray, "n feature"],
+        doubt: csr_array,
         sds: Float[np.ndarray, " draw"],
         idata: xr.DataTree,
         design: Design,
@@ -29,7 +54,7 @@ class Predictive:
     ) -> None:
         self.values = np.where(design.is_predictor | design.is_covariate, values, 0)
         self.gapped = np.isnan(self.values).any(axis=1)
-        self.sds, self.design, self.coef, self.intercept = sds, design, coef, intercept
+        self.doubt, self.sds, self.design, self.coef, self.intercept = doubt, sds, design, coef, intercept
         self.factor_draws = idata["factor_draws"]
         self.mean_model = mean_model
         posterior = idata["posterior"]
@@ -49,8 +74,15 @@ class Predictive:
         for chosen, mixture in ((~self.gapped, self._complete), (self.gapped, self._incomplete)):
             for rows in self._blocks(chosen):
                 order.append(rows)
-                parts.append(statistic(mixture(self.values[rows])))
+                parts.append(statistic(self._widened(mixture(self.values[rows]), self.doubt[rows])))
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
+
+    def _widened(self, mixture: NormalMixture, doubt: csr_array) -> NormalMixture:
+        if not doubt.nnz:
+            return mixture
+        columns = np.unique(doubt.indices)
+        variance = np.mean((doubt[:, columns] @ self.betas[:, columns].T) ** 2, axis=1, keepdims=True)
+        return mixture._replace(sds=np.sqrt(mixture.sds**2 + variance))
 
     def _blocks(self, chosen: Bool[np.ndarray, " n"]) -> list[Int[np.ndarray, " _"]]:
         rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // len(self.betas), 1)

@@ -10,27 +10,32 @@ from jaxtyping import Float
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.regression_design import Design, Response
+from pfr_numpyro.estimators.regression_samples import Samples
 from pfr_numpyro.regression.factor_model import STORED, from_stored, held_out_distances, mean_loadings
 from pfr_numpyro.run.runner import Run
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.spectral.alignment import match_loadings
+from pfr_numpyro.spectral.guard import Guard
 
 DRAW = ("chain", "draw")
 SNAPSHOT = ("chain", "snapshot")
+# A wild row counts towards the training range unless it is over five times the usual size.
+LEAST_WEIGHT_IN_RANGE = 5.0**-2
 
 
 def posterior_groups(
     run: Run,
     table: Table,
+    samples: Samples,
     design: Design,
     response: Response,
     noise_sites: Sequence[str],
 ) -> dict[str, xr.Dataset]:
-    """The groups in the user's units. The response has NaN for the rows without a response."""
+    """The groups in the user's units. A sample has the label of its first row, and NaN if it has no response."""
     draws, (y, y_center, y_scale, attrs) = run.draws, response
     chains, count = draws["level"].shape
     labelled = ~np.isnan(y)
-    samples = coordinate(pd.RangeIndex(len(y)) if table.rows is None else table.rows)[labelled]
+    names = {"sample": coordinate(table.row_labels)[samples.first_rows[labelled]]}
     features = {"feature": coordinate(table.labels)}
     steps = {"chain": np.arange(chains), "draw": np.arange(count)}
 
@@ -39,13 +44,17 @@ def posterior_groups(
         "beta": ((*DRAW, "feature"), draws["beta"]),
         "intercept": (DRAW, y_center + y_scale * draws["level"].astype(float) - at_center),
     }
-    posterior |= {name: (DRAW, y_scale * draws[name].astype(float)) for name in noise_sites}
+    units = dict.fromkeys((*noise_sites, "group_sd"), y_scale) | {"error_rate": 1.0}
+    posterior |= {
+        name: (DRAW, unit * draws[name].astype(float)) for name, unit in units.items() if name in draws
+    }
+    scan_variance = samples.scan_variance(table.values, draws["beta"].mean(axis=(0, 1), dtype=float))
     log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
 
     return {
-        "posterior": xr.Dataset(posterior, steps | features),
-        "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | {"sample": samples}),
-        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, {"sample": samples}, attrs),
+        "posterior": xr.Dataset(posterior, steps | features, {"scan_variance": scan_variance}),
+        "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | names),
+        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, names, attrs),
         "constant_data": xr.Dataset(
             {name: ("feature", value) for name, value in design._asdict().items()}, features
         ),
@@ -85,3 +94,19 @@ def factor_groups(
             coords | {"factor": np.arange(len(loadings)), "distance": ["score", "residual"]},
         ),
     }
+
+
+def guard_group(table: Table, samples: Samples, design: Design) -> xr.Dataset:
+    """The guard on the standardised predictors. New rows are single scans, so it is fitted to such."""
+    rows = design.predictors(np.where(samples.gross_cells, np.nan, table.values))
+    in_range = samples.weights[samples.of_row] >= LEAST_WEIGHT_IN_RANGE
+    *by_column, loadings, n_rows = Guard.fit(rows[samples.first_rows[samples.ordinary]], rows[in_range])
+    variables = {name: ("predictor", values) for name, values in zip(Guard._fields, by_column, strict=False)}
+    return xr.Dataset({**variables, "loadings": (("component", "predictor"), loadings), "n_rows": n_rows})
+
+
+def read_guard(idata: xr.DataTree) -> Guard | None:
+    if "guard" not in idata.children:
+        return None
+    *arrays, n_rows = (idata["guard"].dataset[name].values for name in Guard._fields)
+    return Guard._make([*arrays, int(n_rows)])

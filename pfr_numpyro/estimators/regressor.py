@@ -1,10 +1,11 @@
 """Partial factor regression of a continuous response."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from sklearn.base import RegressorMixin
 
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
@@ -24,6 +25,9 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         the data allow, and 0 gives a plain horseshoe regression.
     prior
         ``"default"``, ``"paper"`` or a ``RegressionPrior``.
+    robust
+        True averages repeated rows, allows for gross errors in X and y, and guards predictions against wild
+        cells: see ``training_outliers``. False, or the paper's prior, gives the plain normal model.
     standardize
         False keeps the columns' relative scales, as spectra often need.
     covariates
@@ -67,10 +71,21 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
             )
         if np.isinf(numbers).any():
             raise ValueError("y contains infinity. Use NaN for a row without a response.")
-        center, scale, varies = fit_scaling(numbers[:, None])
+        center, _, varies = fit_scaling(numbers[:, None])
         if not varies[0]:
             raise ValueError(f"y is {center[0]:g} in every row, so there is nothing to regress.")
-        return Response(numbers, center[0], scale[0], {})
+        if len(levels := np.unique(numbers[~np.isnan(numbers)])) == 2:
+            warnings.warn(
+                f"y has only the values {levels[0]:g} and {levels[1]:g}. If they are classes, use "
+                "PartialFactorClassifier, which gives their probabilities.",
+                stacklevel=5,
+            )
+        return Response(numbers, 0.0, 1.0, {})
+
+    def _scale_response(self, response: Response, trusted: Bool[np.ndarray, " n"]) -> Response:
+        scaling = fit_scaling(np.where(trusted, response.values, np.nan)[:, None])
+        center, scale, _ = scaling if scaling.varies[0] else fit_scaling(response.values[:, None])
+        return response._replace(center=center[0], scale=scale[0])
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, on request, standard deviation. Gaps in X are integrated out."""

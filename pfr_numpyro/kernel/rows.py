@@ -14,14 +14,14 @@ from pfr_numpyro.kernel.arguments import count_gaps, gap_positions, is_gap, is_t
 from pfr_numpyro.kernel.blocks import Block
 
 
-def sample_scores(block: Block, n_factors: int) -> Float[Array, "n k"]:
+def sample_scores(block: Block, n_factors: int, sd: Any = 1.0) -> Float[Array, "n k"]:
     if not n_factors:
         return jnp.zeros((block.plates["row"].size, 0))
-    return block.sample("scores", dist.Normal(), "row", "factor")
+    return block.sample("scores", dist.Normal(0, sd), "row", "factor")
 
 
 def observe_given_scores(
-    block: Block, X: Any, expected: Float[Array, "n p"], noise_sd: Float[Array, " p"]
+    block: Block, X: Any, expected: Float[Array, "n p"], noise_sd: Float[Array, "*#n p"]
 ) -> Float[Array, "n p"]:
     """The site "X", with its gaps integrated out."""
     fn = dist.Normal(expected, noise_sd)
@@ -33,7 +33,10 @@ def observe_given_scores(
 def observe_predictors(
     block: Block, mean: Float[Array, " p"], loadings: Float[Array, "p k"], noise_sd: Float[Array, " p"]
 ) -> tuple[Float[Array, "n p"], Float[Array, "n k"] | None]:
-    """X with its gaps filled by the site "X_missing", and its scores unless they are integrated out."""
+    """X with its gaps filled by the site "X_missing", and its scores unless they are integrated out.
+
+    The block's input "weights", if it has one, divides the variances of each row's scores and noise.
+    """
     X, k = block.inputs["X"], loadings.shape[1]
     if block.predicting:
         X, scores = draw_new_rows(block, X, mean, loadings, noise_sd)
@@ -42,12 +45,13 @@ def observe_predictors(
         return X, block.record("scores", scores, "row", "factor") if k else scores
     if not block.centered:
         return observe_without_scores(block, X, mean, loadings, noise_sd), None
-    scores = sample_scores(block, k)
-    expected = mean + scores @ loadings.T
+    row_sd = block.inputs["weights"][:, None] ** -0.5 if "weights" in block.inputs else 1.0
+    scores = sample_scores(block, k, row_sd)
+    expected, noise_sd = mean + scores @ loadings.T, jnp.broadcast_to(noise_sd * row_sd, X.shape)
     observed = observe_given_scores(block, X, expected, noise_sd)
     if count := count_gaps(block, "X", X):
         gaps = gap_positions(X, count)
-        observed = _fill(block, observed, gaps, dist.Normal(expected[gaps], noise_sd[gaps[1]]))
+        observed = _fill(block, observed, gaps, dist.Normal(expected[gaps], noise_sd[gaps]))
     return observed, scores
 
 

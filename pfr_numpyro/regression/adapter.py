@@ -52,7 +52,8 @@ class RegressionAdapter:
 
     def start(self, inputs: Sites, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
         spec, X, floor = self.spec, inputs["X"], float(inputs["noise_floor"])
-        data = prepare_data(X, np.zeros(len(X)), inputs["design"][:, 1:], spec.n_factors, floor)
+        covariates, weights = inputs["design"][:, 1:], inputs.get("weights")
+        data = prepare_data(X, np.zeros(len(X)), covariates, spec.n_factors, floor, weights)
         (state,) = spec.start(data, 1, rng)
         return spec.to_sites(state, np.nonzero(np.isnan(X))) | spec.starting_sites(state, rng, fixed)
 
@@ -86,8 +87,11 @@ class RegressionAdapter:
         n, gaps = len(X), is_gap(inputs["X"]) if block.facts["X_gaps"] else None
         observed = ~is_gap(inputs["y"]) if block.facts.get("y_gaps") else np.full(n, not self.unused_response)
         floor, offset = jnp.asarray(inputs["noise_floor"], float), jnp.broadcast_to(inputs["offset"], n)
-        factors = X if gaps is None else jnp.where(gaps, 0, X), np.ones(n), gaps, floor, spec.n_factors
-        response = jnp.where(observed, spec.likelihood.encode(y), 0), 1.0 * observed, inputs["design"], offset
+        weights = inputs.get("weights", np.ones(n))
+        groups = 1.0 * (inputs.get("groups", np.zeros(n))[:, None] == np.arange(spec.n_groups))
+        factors = X if gaps is None else jnp.where(gaps, 0, X), weights, gaps, floor, spec.n_factors
+        y = jnp.where(observed, spec.likelihood.encode(y), 0)
+        response = y, weights * observed, inputs["design"], groups, offset
         data = Data(FactorData._make(factors), ResponseData._make([*response, {}]))
         if not is_traced(X):
             scales = (block.statistics.get(term.local_site, np.ones(term.size)) for term in spec.terms)

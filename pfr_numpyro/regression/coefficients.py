@@ -12,9 +12,17 @@ from jaxtyping import Float
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Residual, System, WeightedDesign, is_tall, update_global_scales
+from pfr_numpyro.regression import wrong_responses
+from pfr_numpyro.regression.collapsed import (
+    Factorization,
+    Residual,
+    System,
+    WeightedDesign,
+    is_tall,
+    update_global_scales,
+)
 from pfr_numpyro.regression.specification import Specification
-from pfr_numpyro.regression.state import Data, ResponseState, State
+from pfr_numpyro.regression.state import Data, ResponseData, ResponseState, State
 from pfr_numpyro.regression.terms.base import Term
 
 TARGET_ACCEPTANCE = 0.35
@@ -23,11 +31,13 @@ TARGET_ACCEPTANCE = 0.35
 def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any]) -> Data:
     """Compute once the Gram matrices that no sweep changes, of the terms whose local scales are given."""
     X, response = data.factors.X, data.response
-    tall = is_tall(len(X), X.shape[1] + spec.n_factors + response.covariates.shape[1])
+    tall = is_tall(
+        len(X), X.shape[1] + spec.n_factors + response.covariates.shape[1] + response.groups.shape[1]
+    )
     if tall or data.factors.gaps is not None:
         return data
     grams = {
-        index: term.gram(term.transform(X), scales)
+        index: term.gram(term.transform(response.groups if term.source == "groups" else X), scales)
         for index, (term, scales) in enumerate(zip(spec.terms, local_scales, strict=True))
         if term.fixed_gram and scales is not None
     }
@@ -38,14 +48,19 @@ def weighted_design(spec: Specification, state: State, data: Data) -> WeightedDe
     factors, response = state
     roots = jnp.sqrt(response.row_weights(data.response))
     scores = factors.scores.T * factors.in_use(data.factors)
-    blocks = spec.direct_columns(factors, data.factors), scores, data.response.covariates
+    blocks = (
+        spec.direct_columns(factors, data.factors),
+        scores,
+        data.response.covariates,
+        data.response.groups,
+    )
     y, offset = roots * response.working_y(data.response), roots * data.response.offset
-    X, scores, covariates = (roots[:, None] * block for block in blocks)
-    return WeightedDesign(X, scores, covariates, y, offset, (roots > 0).sum(dtype=float))
+    regressors = [roots[:, None] * block for block in blocks]
+    return WeightedDesign._make([*regressors, y, offset, (roots > 0).sum(dtype=float)])
 
 
 def source(term: Term, design: WeightedDesign) -> Float[Array, "row column"]:
-    return design.scores if term.on_scores else design.predictors
+    return getattr(design, term.source)
 
 
 def build_system(spec: Specification, state: State, data: Data, design: WeightedDesign) -> System:
@@ -76,14 +91,11 @@ def update_collapsed(
 
     weighted_y = design.response
     if response.latent_y is not None:
-        latent, weighted_y = stretch * response.latent_y, stretch * weighted_y
-        if len(weighted_y) == len(latent):  # Compressed rows no longer stand for single responses.
-            roots = jnp.sqrt(response.row_weights(data.response))
-            stretched = system._replace(design=design._replace(response=weighted_y))
-            y = jnp.where(roots > 0, data.response.y, 0)
-            weighted_y, factorization = spec.likelihood.move_collapsed(stream, stretched, factorization, y)
-            latent = jnp.where(roots > 0, weighted_y / roots, 0)
-        response = response._replace(latent_y=latent)
+        response, weighted_y = response._replace(latent_y=stretch * response.latent_y), stretch * weighted_y
+        if len(weighted_y) == len(data.response.y):  # Compressed rows no longer stand for single responses.
+            system = system._replace(design=design._replace(response=weighted_y))
+            moved = move_latent(spec, stream, response, data.response, system, factorization)
+            response, weighted_y, factorization = moved
 
     alpha = factorization.draw_alpha(stream)
     target = weighted_y - design.offset - design.covariates @ alpha
@@ -93,6 +105,29 @@ def update_collapsed(
         terms.append(each)
     state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
     return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+
+
+def move_latent(
+    spec: Specification,
+    stream: Stream,
+    response: ResponseState,
+    data: ResponseData,
+    system: System,
+    factorization: Factorization,
+) -> tuple[ResponseState, Float[Array, " n"], Factorization]:
+    """Targets the latent response and any flags, with all coefficients integrated out. Gives it weighted too."""
+    roots, errors = jnp.sqrt(response.row_weights(data)), response.errors
+    # A wrong label does not limit its latent response, so the likelihood's move may hold that to its own side.
+    shown = data.y if errors is None else jnp.where(errors.flags, jnp.sign(system.design.response), data.y)
+    shown = jnp.where(roots > 0, shown, 0)
+    weighted, factorization = spec.likelihood.move_collapsed(stream, system, factorization, shown)
+    if errors is not None:
+        system = system._replace(design=system.design._replace(response=weighted))
+        weighted, factorization, flags = wrong_responses.scan_collapsed(
+            spec.likelihood, stream, system, factorization, errors, data.y, roots
+        )
+        response = response._replace(errors=errors._replace(flags=flags))
+    return response._replace(latent_y=jnp.where(roots > 0, weighted / roots, 0)), weighted, factorization
 
 
 def draw_coefficients(
@@ -112,7 +147,10 @@ def draw_coefficients(
     draws = [sd * stream.normal(len(sd)) for sd in sds]
     theta, direct = spec.add_terms(draws)
     noise = response.sigma * stream.normal(len(target))
-    solution = cho_solve((root, True), target - design.scores @ theta - design.predictors @ direct - noise)
+    fitted = design.scores @ theta + design.predictors @ direct
+    if spec.n_groups:
+        fitted += design.groups @ draws[-1]
+    solution = cho_solve((root, True), target - fitted - noise)
     parts = zip(spec.terms, draws, sds, strict=True)
     coefficients = [term.draw(draw, sd, solution @ source(term, design)) for term, draw, sd in parts]
     return response.with_each("coefficients", coefficients)

@@ -30,13 +30,14 @@ class WeightedDesign(NamedTuple):
     predictors: Float[Array, "row p"]
     scores: Float[Array, "row k"]
     covariates: Float[Array, "row c"]
+    groups: Float[Array, "row g"]
     response: Float[Array, " row"]
     offset: Float[Array, " row"]
     n_observed: Float[Array, ""]
 
     @property
     def regressors(self) -> list[Array]:
-        return [self.predictors, self.scores, self.covariates]
+        return [self.predictors, self.scores, self.covariates, self.groups]
 
     @property
     def tall(self) -> bool:
@@ -45,13 +46,13 @@ class WeightedDesign(NamedTuple):
     def compressed(self) -> "WeightedDesign":
         """The same inner products between all columns, in no more rows than there are columns."""
         # The predictors stay apart, so that the compiler can take their product out of the loop over sweeps.
-        others = jnp.vstack([self.scores.T, self.covariates.T, self.response, self.offset])
+        others = jnp.vstack([self.scores.T, self.covariates.T, self.groups.T, self.response, self.offset])
         X, cross = self.predictors, others @ self.predictors
         values, vectors = jnp.linalg.eigh(jnp.block([[X.T @ X, cross.T], [cross, others @ others.T]]))
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
         ends = np.cumsum([block.shape[1] for block in self.regressors])
-        predictors, scores, covariates, rest = jnp.hsplit(rows, ends)
-        return WeightedDesign(predictors, scores, covariates, rest[:, 0], rest[:, 1], self.n_observed)
+        *regressors, rest = jnp.hsplit(rows, ends)
+        return WeightedDesign._make([*regressors, rest[:, 0], rest[:, 1], self.n_observed])
 
 
 class Factorization(NamedTuple):

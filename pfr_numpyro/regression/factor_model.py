@@ -6,7 +6,7 @@ from scipy.special import stdtrit
 
 from pfr_numpyro.core.factor_model import FactorModel
 from pfr_numpyro.spectral.alignment import procrustes_mean
-from pfr_numpyro.spectral.rank import principal_scores, residual_scale
+from pfr_numpyro.spectral.components import held_out_models
 
 # The arrays of a factor model in a sampler's snapshots and in a fit's tree, where loadings are (p, k).
 STORED = ("loadings", "psi", "x_mean")
@@ -35,22 +35,13 @@ def mean_loadings(draws: Float[np.ndarray, "draw k p"]) -> Float[np.ndarray, "k 
 def held_out_distances(
     X: Float[np.ndarray, "n p"], model: FactorModel, floor: float
 ) -> Float[np.ndarray, "n 2"]:
-    """Each training row's distances from a quick refit of ``model`` without it.
-
-    A row lies far closer to a model that was fitted to it than a new row does, so limits that were
-    read from the fit itself would flag most new rows.
-    """
-    filled, psi = model.fill(X), np.sqrt(model.noise_variance)
-    distances = np.zeros((len(X), 2))
-    folds = np.arange(len(X)) % FOLDS
-    for fold in np.unique(folds) if X.size else ():
-        kept = filled[folds != fold]
-        x_mean = kept.mean(axis=0)
-        kept -= x_mean
-        basis = principal_scores(kept / psi)[0][:, : min(len(model.loadings), len(kept) - 2)]
-        noise_sd = np.maximum(residual_scale(kept, basis), max(floor, psi.min() / 2))
-        refit = FactorModel(basis.T @ kept / np.sqrt(len(kept)), noise_sd**2, x_mean)
-        distances[folds == fold] = refit.distances(X[folds == fold])
+    """Each training row's distances from a quick refit of ``model`` without it."""
+    filled, psi, distances = model.fill(X), np.sqrt(model.noise_variance), np.zeros((len(X), 2))
+    if X.size:
+        for rows, refit in held_out_models(
+            filled, len(model.loadings), psi, max(floor, psi.min() / 2), FOLDS
+        ):
+            distances[rows] = refit.distances(X[rows])
     return distances
 
 

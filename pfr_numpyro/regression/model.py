@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from pfr_numpyro.kernel import rows
 from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_array, read_n_factors, read_table
@@ -20,6 +21,7 @@ from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.variants import sampler_type
+from pfr_numpyro.regression.wrong_responses import PRIOR_COUNTS
 from pfr_numpyro.spectral import rank
 
 
@@ -54,6 +56,9 @@ def partial_factor(
     prior: str | RegressionPrior = "default",
     noise_floor: Float[ArrayLike, ""] | None = None,
     binary: bool = False,
+    robust: bool = False,
+    groups: Int[ArrayLike, " n"] | None = None,
+    weights: Float[ArrayLike, " n"] | None = None,
     marginal: bool = False,
 ) -> PartialFactor:
     """A factor model of X, and a regression of y on both the factors and the predictors.
@@ -69,11 +74,20 @@ def partial_factor(
         A known part of y's mean, and columns that get a wide normal prior and stay out of the factor model.
     binary
         Whether y is 0 or 1, through a probit.
+    robust
+        Whether a few responses may be wrong, as in the estimators. ``Predictive`` draws right ones.
+    groups
+        Each row's group, numbered from 0, for a random effect.
+    weights
+        Positive numbers that divide the variances of each row's scores and noise, in X and in y.
     marginal
         The form for plain NUTS and SVI: the scores are integrated out, and coefficients are non-centred.
     """
     block = _read_data(Block(RegressionAdapter, centered=not marginal), X, y, offset, covariates)
-    spec = _specify(block, prior, "binary" if binary else "continuous", n_factors, sparse=False)
+    _read_rows(block, groups, weights)
+    spec = _specify(
+        block, prior, "binary" if binary else "continuous", n_factors, sparse=False, robust=robust
+    )
     return _state_model(block, spec, noise_floor)
 
 
@@ -88,14 +102,20 @@ def sparse_partial_factor(
     expected_direct_effects: float | None = None,
     noise_floor: Float[ArrayLike, ""] | None = None,
     binary: bool = False,
+    robust: bool = False,
+    groups: Int[ArrayLike, " n"] | None = None,
+    weights: Float[ArrayLike, " n"] | None = None,
 ) -> PartialFactor:
     """``partial_factor`` with point masses: each coefficient is a slab value times an indicator.
 
     ``expected_direct_effects`` fixes the prior mean number of predictors with a direct effect.
     """
     block = _read_data(Block(RegressionAdapter), X, y, offset, covariates)
+    _read_rows(block, groups, weights)
     kind: ResponseKind = "binary" if binary else "continuous"
-    spec = _specify(block, prior, kind, n_factors, sparse=True, expected=expected_direct_effects)
+    spec = _specify(
+        block, prior, kind, n_factors, sparse=True, robust=robust, expected=expected_direct_effects
+    )
     return _state_model(block, spec, noise_floor)
 
 
@@ -113,13 +133,34 @@ def _read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Bl
     return block
 
 
+def _read_rows(block: Block, groups: Any, weights: Any) -> None:
+    """Check the rows' groups and weights, and keep them as the block's inputs."""
+    n = len(block.inputs["X"])
+    if weights is not None:
+        weights = block.inputs["weights"] = read_array("weights", weights, n)
+        if not is_traced(weights) and (weights <= 0).any():
+            raise ValueError("weights must be positive.")
+        if block.predicting or not block.centered:
+            raise ValueError("weights go with neither marginal=True nor Predictive.")
+    if groups is not None:
+        codes = block.inputs["groups"] = read_array("groups", groups, n)
+
+        def count() -> int:
+            if is_traced(codes) or (codes < 0).any() or (codes % 1).any():
+                raise ValueError("groups must be whole numbers from 0, and known outside jax.jit.")
+            return int(codes.max()) + 1
+
+        block.fact("n_groups", count)
+
+
 def _specify(
     block: Block, prior: Any, kind: ResponseKind, n_factors: Any, sparse: bool, **options: Any
 ) -> RegressionSampler:
     prior, X = RegressionPrior.resolve(prior, dtype=jnp.result_type(float).name), block.inputs["X"]
     variant = sampler_type(prior, sparse)
     k = read_n_factors(block, n_factors, X, variant.choose_n_factors)
-    spec = block.settings["sampler"] = variant.build(prior, kind, X.shape[1], k, **options)
+    n_groups = block.facts.get("n_groups", 0)
+    spec = block.settings["sampler"] = variant.build(prior, kind, X.shape[1], k, n_groups=n_groups, **options)
     if "y" in block.inputs and not is_traced(block.inputs["y"]):
         spec.likelihood.check(block.inputs["y"])
     if spec.likelihood.has_precisions and not block.centered:
@@ -145,10 +186,13 @@ def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> Par
 
     X, scores = rows.observe_predictors(block, x_mean, loadings := factors.loadings.T, psi)
     marginal = integrate_scores(factors.loadings, psi, x_mean, effects)
-    residual_sd = jnp.sqrt(sigma**2 + marginal.factor_variance)
-    mean = block.inputs["offset"] + block.inputs["design"] @ alpha
+    given_x = jnp.sqrt(sigma**2 + marginal.factor_variance)
+    mean, residual_sd = block.inputs["offset"] + block.inputs["design"] @ alpha, given_x
+    if spec.n_groups:
+        mean += _effect_of_each_group(block, coefficients[-1], scales[-1])[block.inputs["groups"].astype(int)]
+        residual_sd = jnp.hypot(given_x, scales[-1])
     if scores is None:
-        mean, sigma = mean + marginal.intercept_shift + X @ marginal.beta, residual_sd
+        mean, sigma = mean + marginal.intercept_shift + X @ marginal.beta, given_x
     else:
         mean = mean + scores @ effects.theta_star + X @ effects.gamma
     block.inputs["mean"] = mean
@@ -157,6 +201,12 @@ def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> Par
     intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
     residual_sd = block.record("residual_sd", residual_sd)
     return PartialFactor(beta, intercept, residual_sd, scores, loadings, psi, x_mean, mean, sigma, y)
+
+
+def _effect_of_each_group(block: Block, effects: Float[Array, " fitted"], scale: Any) -> Float[Array, " g"]:
+    """Under ``Predictive``, groups past those of the fit are new, and draw their own."""
+    new = max(block.facts["n_groups"] - len(effects), 0)
+    return jnp.append(effects, scale * jax.random.normal(rows.prediction_key(), (new,))) if new else effects
 
 
 def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:
@@ -175,9 +225,14 @@ def _observe_response(
     block: Block, likelihood: Likelihood, mean: Float[Array, " n"], sigma: Float[Array, ""]
 ) -> Shaped[Array, " n"]:
     """Gaps are integrated out, and stay NaN in the result."""
-    fn, y = likelihood.distribution(mean, sigma), block.inputs.get("y")
+    sd = sigma * block.inputs["weights"] ** -0.5 if "weights" in block.inputs else sigma
+    fn, y = likelihood.distribution(mean, sd), block.inputs.get("y")
     if y is None and block.predicting:
         return block.record("y", fn.sample(rows.prediction_key()), "row")
+    if likelihood.has_errors:
+        fn = likelihood.distribution_with_errors(
+            mean, sd, block.sample("error_rate", dist.Beta(*PRIOR_COUNTS))
+        )
     if y is not None and count_gaps(block, "y", y):
         fn = fn.mask(~is_gap(y))
     return block.sample("y", fn, "row", obs=y)

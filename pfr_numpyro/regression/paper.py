@@ -17,7 +17,6 @@ from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import HALF_CAUCHY, ScalePrior, slice_local_scales, update_scales
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState, score_statistics
-from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.state import Data, Effects, State, factor_target
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import Sites, Term
@@ -42,9 +41,7 @@ class PaperFactorEffects(FactorEffects):
 class PaperSampler(RegressionSampler):
     """It takes no added term, and only the plain likelihoods."""
 
-    @staticmethod
-    def choose_likelihood(kind: ResponseKind) -> Likelihood:
-        return likelihoods_for(kind)[0]
+    can_be_robust = False
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:

@@ -19,6 +19,7 @@ from pfr_numpyro.regression.factors import variances
 from pfr_numpyro.regression.likelihoods.base import normal_log_density
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, State, factor_target, known_mean
+from pfr_numpyro.regression.wrong_responses import draw_latent
 
 
 def update_scores(spec: Specification, stream: Stream, state: State, data: Data) -> State:
@@ -34,10 +35,11 @@ def update_scores(spec: Specification, stream: Stream, state: State, data: Data)
     fitted, factor_variance = known + covariance @ linear, covariance @ theta_star * row_variance
 
     log_density = partial(spec.likelihood.log_density, y, fitted)
-    sigma = update_sigma(spec, stream, response.sigma, weights, factor_variance, log_density)
+    counted = weights if response.errors is None else weights * ~response.errors.flags
+    sigma = update_sigma(spec, stream, response.sigma, counted, factor_variance, log_density)
     if response.latent_y is not None:
         sd = jnp.sqrt(sigma**2 * variances(weights) + factor_variance)
-        response = response._replace(latent_y=spec.likelihood.draw_latent_y(stream, y, fitted, sd))
+        response = draw_latent(spec.likelihood, stream, response, data.response, fitted, sd)
     if spec.n_factors:
         noise = stream.normal(*linear.shape) * jnp.sqrt(row_variance)
         scores = solve_scores(posterior.precision, linear, noise)

@@ -5,7 +5,7 @@ The methods here are those of the default dense prior. Subclasses give the publi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +17,13 @@ from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.state import Data, Effects, ResponseState, State
+from pfr_numpyro.regression.state import Data, Effects, Errors, ResponseState, State
 from pfr_numpyro.regression.terms import ADDED_TERMS
 from pfr_numpyro.regression.terms.base import Sites, Term, TermState
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
+from pfr_numpyro.regression.terms.group_effects import GroupEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe
+from pfr_numpyro.regression.wrong_responses import draw_latent
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
@@ -31,21 +33,32 @@ UNTUNED_LOG_STEP = -0.7
 
 @dataclass(frozen=True)
 class Specification:
-    """``terms`` start with the direct effects and the factor effects."""
+    """``terms`` start with the direct effects and the factor effects, and end with any group effects."""
 
     prior: RegressionPrior
     likelihood: Likelihood
     terms: tuple[Term, ...]
 
-    @classmethod
-    def build(cls, prior: RegressionPrior, kind: ResponseKind, p: int, k: int, **options: Any) -> Self:
-        """For p predictors, and a state with room for k factors."""
-        likelihood = cls.choose_likelihood(kind)
-        return cls(prior, likelihood, cls.make_terms(p, k, likelihood.max_effect(prior), **options))
+    # Whether the prior admits any but the plain likelihoods.
+    can_be_robust: ClassVar[bool] = True
 
-    @staticmethod
-    def choose_likelihood(kind: ResponseKind) -> Likelihood:
-        return likelihoods_for(kind)[-1]
+    @classmethod
+    def build(
+        cls,
+        prior: RegressionPrior,
+        kind: ResponseKind,
+        p: int,
+        k: int,
+        *,
+        robust: bool = False,
+        n_groups: int = 0,
+        **options: Any,
+    ) -> Self:
+        """For p predictors, and a state with room for k factors."""
+        likelihood = likelihoods_for(kind)[-1 if robust and cls.can_be_robust else 0]
+        max_effect = likelihood.max_effect(prior)
+        groups = [GroupEffects(n_groups, max_effect)] if n_groups else []
+        return cls(prior, likelihood, (*cls.make_terms(p, k, max_effect, **options), *groups))
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
@@ -61,6 +74,10 @@ class Specification:
     def n_factors(self) -> int:
         """Those that the state has room for. ``FactorData`` says how many are in use."""
         return self.factor_effects.size
+
+    @property
+    def n_groups(self) -> int:
+        return self.terms[-1].size if self.terms[-1].source == "groups" else 0
 
     @property
     def location_scale(self) -> float:
@@ -85,12 +102,13 @@ class Specification:
         return list(zip(self.terms, response.terms, strict=True))
 
     def direct_columns(self, factors: FactorState, data: FactorData) -> Float[Array, "n p"]:
-        """What every term but the factor effects is a regression on."""
+        """What the terms on the predictors are regressions on."""
         return factors.predictors(data)
 
     def add_terms(self, coefficients: Sequence[Array]) -> tuple[Array, Array]:
         """The total coefficients of the scores and of ``direct_columns``."""
-        direct, theta, *added = (term.effect(u) for term, u in zip(self.terms, coefficients, strict=True))
+        pairs = zip(self.terms, coefficients, strict=True)
+        direct, theta, *added = (term.effect(u) for term, u in pairs if term.source != "groups")
         return theta, sum(added, direct)
 
     def reparameterize(self, theta: Array, direct: Array, factors: FactorState) -> Effects:
@@ -113,6 +131,8 @@ class Specification:
         factors, response = state
         arrays = factors._asdict() | {"sigma": response.sigma, "alpha": response.alpha}
         arrays["X_missing"], _ = arrays.pop("filled_X"), arrays.pop("loading_prior")
+        if response.errors is not None:
+            arrays["error_rate"] = response.errors.rate
         for term, term_state in self.each_term(response):
             arrays |= term.to_sites(term_state)
         return {name: array for name, array in arrays.items() if array is not None}
@@ -145,8 +165,10 @@ class Specification:
         terms = tuple(term.from_sites(sites) for term in self.terms)
         response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
         y, sd = data.response.y, sites["sigma"] * jnp.sqrt(variances(data.response.weights))
+        if likelihood.has_errors:
+            response = response._replace(errors=Errors(jnp.zeros(n, bool), sites["error_rate"]))
         if likelihood.has_latent_y:
-            response = response._replace(latent_y=likelihood.draw_latent_y(stream, y, mean, sd))
+            response = draw_latent(likelihood, stream, response, data.response, mean, sd)
         if likelihood.has_precisions:
             response = response._replace(precisions=likelihood.draw_precisions(stream, (y - mean) / sd))
         return State(factors, response)

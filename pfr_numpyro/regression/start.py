@@ -5,10 +5,12 @@ from jaxtyping import Float
 
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.specification import Specification
-from pfr_numpyro.regression.state import Data, ResponseData, ResponseState
+from pfr_numpyro.regression.state import Data, Errors, ResponseData, ResponseState
+from pfr_numpyro.regression.wrong_responses import PRIOR_COUNTS
 from pfr_numpyro.spectral.rank import centered, principal_scores, residual_scale
 
 TYPICAL_SIGMA = 0.5
+WILD_RESPONSE = 10.0
 
 
 def prepare_data(
@@ -17,20 +19,27 @@ def prepare_data(
     covariates: Float[np.ndarray, "n c"],
     n_factors: int,
     noise_floor: float,
+    weights: Float[np.ndarray, " n"] | None = None,
+    groups: Float[np.ndarray, "n g"] | None = None,
 ) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
+    weights, groups = (
+        np.ones(n) if weights is None else weights,
+        np.zeros((n, 0)) if groups is None else groups,
+    )
     floor, count = np.float64(noise_floor), np.int32(n_factors)
-    factors = np.nan_to_num(X), np.ones(n), gaps if gaps.any() else None, floor, count
-    response = np.nan_to_num(y), 1.0 * ~np.isnan(y), np.column_stack([np.ones(n), covariates]), np.zeros(n)
-    return Data(FactorData._make(factors), ResponseData._make([*response, {}]))
+    factors = np.nan_to_num(X), weights, gaps if gaps.any() else None, floor, count
+    design = np.column_stack([np.ones(n), covariates])
+    response = np.nan_to_num(y), weights * ~np.isnan(y), design, groups, np.zeros(n), {}
+    return Data(FactorData._make(factors), ResponseData._make(response))
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
-    """X with NaN in its gaps, and in the rows that are left out."""
-    X, unseen = np.asarray(data.X, float), np.asarray(data.weights)[:, None] == 0
-    unseen = unseen if data.gaps is None else unseen | np.asarray(data.gaps)
-    return np.where(unseen, np.nan, X) if unseen.any() else X
+    """X with NaN in its gaps and in the rows that are left out, and the others scaled by their weights."""
+    X, weights = np.asarray(data.X, float), np.asarray(data.weights, float)[:, None]
+    unseen = weights == 0 if data.gaps is None else (weights == 0) | np.asarray(data.gaps)
+    return np.where(unseen, np.nan, X * np.sqrt(weights)) if unseen.any() or (weights != 1).any() else X
 
 
 def start_factors(
@@ -51,10 +60,11 @@ def start_factors(
     loadings, psi = basis.T @ deviations / np.sqrt(n), residual_scale(deviations, vectors)
     loading_scale = np.maximum(np.sqrt((loadings**2).sum(axis=1) / max(p, 1)), 1e-3)
     least_noise = max(1.05 * float(data.noise_floor), 1e-6)
-    filled = None if data.gaps is None else deviations + x_mean
+    filled = None if data.gaps is None else np.where(data.gaps, x_mean, data.X)
+    row_sd = np.where(np.asarray(data.weights) > 0, data.weights, 1) ** -0.5
 
     def start() -> FactorState:
-        scores = np.sqrt(n) * basis.T + 0.1 * rng.standard_normal((capacity, n))
+        scores = row_sd * (np.sqrt(n) * basis.T + 0.1 * rng.standard_normal((capacity, n)))
         noise = np.maximum(psi * rng.lognormal(0, 0.3, p), least_noise)
         return FactorState._make([scores, loadings, loading_scale, x_mean, noise, filled, None])
 
@@ -67,6 +77,10 @@ def start_response(spec: Specification, data: Data, rng: np.random.Generator) ->
     sigma = spec.noise_prior.start_near(TYPICAL_SIGMA, rng)
     terms = tuple(term.start(X, rng) for term in spec.terms)
     alpha = np.zeros(data.response.covariates.shape[1])
-    latent_y = y if spec.likelihood.has_latent_y else None
+    latent_y, errors = y if spec.likelihood.has_latent_y else None, None
+    if spec.likelihood.has_errors:
+        # Several wild responses that started as right would inflate σ, and so mask each other.
+        flags = (np.abs(y) > WILD_RESPONSE) & (np.asarray(data.response.weights) > 0)
+        latent_y, errors = y * ~flags, Errors._make([flags, np.float64(PRIOR_COUNTS[0] / sum(PRIOR_COUNTS))])
     precisions = np.ones(len(y)) if spec.likelihood.has_precisions else None
-    return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions])
+    return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions, errors])

@@ -1,7 +1,8 @@
 """The data and state of a regression, in two halves: X's factor model, and y's regression on it.
 
-Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + σ ε_i / √v_i. The covariates c start with a one.
-Row i has the weight v_i, which is zero if it has no response, and must be zero if X's half leaves it out.
+Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + u_g(i) + σ ε_i / √v_i. The covariates c start with a
+one, and u_g(i) is any effect of the row's group. Row i has the weight v_i, which is zero if it has no
+response, and must be zero if X's half leaves it out.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.low_rank import cholesky, score_posterior
 from pfr_numpyro.regression.factors import FactorData, FactorState
@@ -18,19 +19,30 @@ from pfr_numpyro.regression.terms.base import TermState
 
 
 class ResponseData(NamedTuple):
-    """``grams`` has the terms' Gram matrices that were computed once, by their place among the terms."""
+    """``grams`` has the terms' Gram matrices that were computed once, by their place among the terms.
+
+    ``groups`` has a 0/1 column for each group of rows with a random effect, and mostly has no columns.
+    """
 
     y: Float[Array, " n"]
     weights: Float[Array, " n"]
     covariates: Float[Array, "n c"]
+    groups: Float[Array, "n g"]
     offset: Float[Array, " n"]
     grams: dict[int, Float[Array, "n n"]]
 
 
-class ResponseState(NamedTuple):
-    """``terms`` start with the direct effects and the factor effects.
+class Errors(NamedTuple):
+    """Which responses are wrong, and the probability that any one is."""
 
-    ``log_steps`` are the sizes of the scales' Metropolis steps. The last two fields are the likelihood's.
+    flags: Bool[Array, " n"]
+    rate: Float[Array, ""]
+
+
+class ResponseState(NamedTuple):
+    """``terms`` start with the direct effects and the factor effects, and end with any group effects.
+
+    ``log_steps`` are the sizes of the scales' Metropolis steps. The last three fields are the likelihood's.
     """
 
     terms: tuple[TermState, ...]
@@ -39,6 +51,7 @@ class ResponseState(NamedTuple):
     log_steps: Float[Array, " move"]
     latent_y: Float[Array, " n"] | None = None
     precisions: Float[Array, " n"] | None = None
+    errors: Errors | None = None
 
     @property
     def direct(self) -> TermState:
@@ -65,6 +78,9 @@ class ResponseState(NamedTuple):
         """The same state with one field of every term replaced."""
         pairs = zip(self.terms, values, strict=True)
         return self._replace(terms=tuple(term._replace(**{field: value}) for term, value in pairs))
+
+    def group_effects(self, data: ResponseData) -> TermState:
+        return self.terms[-1] if data.groups.shape[1] else TermState(jnp.zeros(0), jnp.zeros(()), jnp.ones(0))
 
     def working_y(self, data: ResponseData) -> Float[Array, " n"]:
         """The response whose noise is normal."""
@@ -111,9 +127,10 @@ def integrate_scores(
 
 
 def known_mean(state: State, data: Data, slopes: Float[Array, " p"]) -> Float[Array, " n"]:
-    """offset + Cα + X ``slopes``."""
-    linear = data.response.covariates @ state.response.alpha + state.factors.predictors(data.factors) @ slopes
-    return data.response.offset + linear
+    """offset + Cα + X ``slopes``, and the effect of each row's group."""
+    response, given = state.response, data.response
+    linear = given.covariates @ response.alpha + state.factors.predictors(data.factors) @ slopes
+    return given.offset + linear + given.groups @ response.group_effects(given).coefficients
 
 
 def factor_target(state: State, data: Data, gamma: Float[Array, " p"]) -> Float[Array, " n"]:

@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
-from pfr_numpyro.regression import coefficients, rows
+from pfr_numpyro.regression import coefficients, rows, wrong_responses
 from pfr_numpyro.regression import factors as x_updates
 from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
@@ -70,6 +70,8 @@ class RegressionSampler(Specification):
             Step(self.update_response, ["sigma", "alpha", *of_terms]),
             Step(self.update_rows, ["sigma", "scores", "X_missing"]),
         ]
+        if self.likelihood.has_errors:
+            steps.append(Step(self.update_error_rate, ["error_rate"]))
         return steps if self.n_factors else [steps[1], *steps[3:]]
 
     def sweep(self, key: PRNGKeyArray, state: State, data: Data, clock: Clock) -> State:
@@ -129,6 +131,11 @@ class RegressionSampler(Specification):
             state = rows.update_gaps(self, stream, state, data)
         return rows.update_precisions(self, stream, state, data) if self.likelihood.has_precisions else state
 
+    def update_error_rate(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        assert state.response.errors is not None
+        errors = wrong_responses.update_rate(stream, state.response.errors, data.response.weights)
+        return state._replace(response=state.response._replace(errors=errors))
+
     def record(self, state: State, data: Data) -> dict[str, Array]:
         """The regression of y on X alone, in the likelihood's unit, and each row's log likelihood."""
         factors, response = state
@@ -136,16 +143,23 @@ class RegressionSampler(Specification):
         fitted = known_mean(state, data, marginal.beta) + marginal.intercept_shift
         variance = response.sigma**2 * variances(response.row_weights(data.response))
         variance += marginal.factor_variance * variances(data.factors.weights)
+        group_sd = response.group_effects(data.response).scale
         draw = {
             "beta": marginal.beta,
             "alpha": response.alpha.at[0].add(marginal.intercept_shift),
             "fitted": fitted,
             "sigma": response.sigma,
-            "residual_sd": jnp.sqrt(response.sigma**2 + marginal.factor_variance),
+            "residual_sd": jnp.sqrt(response.sigma**2 + marginal.factor_variance + group_sd**2),
         }
+        if self.n_groups:
+            draw["group_sd"] = group_sd
         unit = self.likelihood.unit(draw["residual_sd"])
-        log_likelihood = self.likelihood.log_density(data.response.y, fitted, variance)
-        return {name: value / unit for name, value in draw.items()} | {"log_likelihood": log_likelihood}
+        draw, y = {name: value / unit for name, value in draw.items()}, data.response.y
+        if (errors := response.errors) is None:
+            return draw | {"log_likelihood": self.likelihood.log_density(y, fitted, variance)}
+        parts = wrong_responses.log_densities(self.likelihood, y, fitted, variance, errors.rate)
+        wrong = errors.flags & self.likelihood.is_mistaken(y, response.working_y(data.response))
+        return draw | {"log_likelihood": jnp.logaddexp(*parts), "wrong": wrong, "error_rate": errors.rate}
 
     def snapshot(self, state: State, data: Data) -> dict[str, Array]:
         return {"loadings": state.factors.loadings, "psi": state.factors.psi, "x_mean": state.factors.x_mean}

@@ -28,27 +28,41 @@ class Likelihood:
 
     name: ClassVar[str]
     kind: ClassVar[ResponseKind] = "continuous"
-    # Which latent variables it has, and so which of the two draws below it must define.
+    # Which latent variables it has, and so which of the two draws below it needs.
     has_latent_y: ClassVar[bool] = False
     has_precisions: ClassVar[bool] = False
+    # Whether some responses are wrong. That takes a latent response, and the three methods on errors below.
+    has_errors: ClassVar[bool] = False
     # The measures of noise that the data identify, and that a fit therefore reports.
     noise_sites: ClassVar[tuple[str, ...]] = ("sigma", "residual_sd")
 
     def distribution(self, mean: Array, sd: Array) -> Any:
-        """The NumPyro statement of y. Import NumPyro inside it, since the estimators run without."""
+        """The NumPyro statement of a right y. Import NumPyro inside it: the estimators run without."""
         raise NotImplementedError
 
     def log_density(self, y: Array, mean: Array, variance: Array) -> Array:
         """That of each encoded response, given its precision but not its latent response."""
         return normal_log_density(y - mean, variance)
 
-    def draw_latent_y(self, stream: Stream, y: Array, mean: Array, sd: Array) -> Float[Array, " n"]:
-        """From N(mean, sd²), given what y shows of it."""
-        raise NotImplementedError
+    def draw_latent_y(self, uniform: Array, y: Array, mean: Array, sd: Array) -> Array:
+        """From N(mean, sd²), given what a right y shows of it."""
+        return y
 
     def draw_precisions(self, stream: Stream, errors: Float[Array, " n"]) -> Float[Array, " n"]:
         """Each row's precision, given an error that is N(0, 1 / precision)."""
         raise NotImplementedError
+
+    def log_error_density(self, y: Array) -> Array:
+        """That of each encoded response, if it is wrong."""
+        raise NotImplementedError
+
+    def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:
+        """The NumPyro statement of y as it was recorded."""
+        raise NotImplementedError
+
+    def is_mistaken(self, y: Array, latent_y: Array) -> Array:
+        """Whether each response that is flagged as wrong does differ from the right one."""
+        return jnp.ones_like(y, bool)
 
     def predictive_sd(self, posterior: Any) -> Float[np.ndarray, "chain draw"]:
         """Given X, a new response is an equal mixture of normals, with one of these for each draw."""

@@ -37,9 +37,9 @@ class Probit(Likelihood):
     def log_density(self, y: Array, mean: Array, variance: Array) -> Array:
         return log_ndtr(y * mean / jnp.sqrt(variance))
 
-    def draw_latent_y(self, stream: Stream, y: Array, mean: Array, sd: Array) -> Float[Array, " n"]:
+    def draw_latent_y(self, uniform: Array, y: Array, mean: Array, sd: Array) -> Array:
         """From N(mean, sd²) on its class's side of zero (Albert and Chib 1993)."""
-        return signed_normal(stream.uniform(len(y)), mean, sd, y)
+        return signed_normal(uniform, mean, sd, y)
 
     def predictive_sd(self, posterior: Any) -> Float[np.ndarray, "chain draw"]:
         return np.ones(posterior["intercept"].shape)

@@ -111,7 +111,8 @@ class SparsePaperSampler(PointMassSampler, PaperSampler):
         priors = self.log_odds(values != 0, state), self.slab_variances(state)
         randoms = stream.uniform(len(values)), stream.normal(len(values))
         inputs = columns, values, (columns**2).sum(1), *priors, *randoms
-        values = lax.scan(update, residual.target / response.sigma - values @ columns, inputs)[1]
+        target = residual.target - design.groups @ response.group_effects(data.response).coefficients
+        values = lax.scan(update, target / response.sigma - values @ columns, inputs)[1]
         return response.with_effects(theta=values[:k], direct=values[k:]), residual
 
     def active_factors(self, state: State) -> Bool[Array, " k"]:

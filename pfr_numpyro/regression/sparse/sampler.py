@@ -37,29 +37,31 @@ class PointMassSampler(RegressionSampler):
 
     def slab_variances(self, state: State) -> Float[Array, " k+p"]:
         """The factors' and then the predictors', as in ``log_odds``."""
-        pairs = zip(self.terms[::-1], state.response.terms[::-1], strict=True)
+        pairs = zip(self.terms[1::-1], state.response.terms[1::-1], strict=True)
         return jnp.concatenate([term.slab_sd(each, state.factors) for term, each in pairs]) ** 2
 
     def log_odds(self, included: Bool[Array, " k+p"], state: State) -> Float[Array, " k+p"]:
-        pairs = zip(self.terms[::-1], jnp.split(included, [self.n_factors]), strict=True)
+        pairs = zip(self.terms[1::-1], jnp.split(included, [self.n_factors]), strict=True)
         return jnp.concatenate([term.log_odds(each, state.factors) for term, each in pairs])
 
     def update_collapsed(
         self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
     ) -> tuple[ResponseState, Residual]:
-        """Targets the indicators first, with α and all coefficients integrated out.
+        """Targets the indicators first, with α, any group effects and all coefficients integrated out.
 
         Factors and predictors take part in the same moves, so that either can take over the other's effect.
         """
-        response, c, k = state.response, design.covariates.shape[1], self.n_factors
+        response, always, k = state.response, jnp.hstack([design.covariates, design.groups]), self.n_factors
+        c, group_sd = always.shape[1], response.group_effects(data.response).scale
+        always_sd = jnp.where(jnp.arange(c) < c - self.n_groups, self.location_scale, group_sd)
         candidates = Candidates(
-            (jnp.column_stack([design.covariates, design.scores]), design.predictors),
-            jnp.pad(self.slab_variances(state), (c, 0), constant_values=self.location_scale**2),
+            (jnp.column_stack([always, design.scores]), design.predictors),
+            jnp.append(always_sd**2, self.slab_variances(state)),
             design.response - design.offset,
             response.sigma,
         )
         values = jnp.concatenate([jnp.ones(c), response.theta.coefficients, response.direct.coefficients])
-        movable = jnp.pad(jnp.hstack([term.eligible(state.factors) for term in self.terms[::-1]]), (c, 0))
+        movable = jnp.pad(jnp.hstack([term.eligible(state.factors) for term in self.terms[1::-1]]), (c, 0))
 
         def log_odds(included: Array) -> Array:
             return jnp.pad(self.log_odds(included[c:], state), (c, 0))

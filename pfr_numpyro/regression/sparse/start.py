@@ -53,7 +53,10 @@ def clustered_starts(data: FactorData, count: int, rng: np.random.Generator) -> 
     significant, deviations = clear_scores(X, k), rank.centered(X)
     starts = start_factors(data, k, count, rng, significant)
     columns = NormalizedX(deviations, unit_columns(deviations), unit_columns(normal_scores(deviations, rng)))
-    return [_clustered_start(dense, columns, significant.shape[1], rng) for dense in starts]
+    row_sd = np.where(np.asarray(data.weights) > 0, data.weights, 1) ** -0.5
+    starts = [dense._replace(scores=dense.scores / row_sd) for dense in starts]
+    starts = [_clustered_start(dense, columns, significant.shape[1], rng) for dense in starts]
+    return [start._replace(scores=start.scores * row_sd) for start in starts]
 
 
 def one_loading_each(loadings: Float[np.ndarray, "k p"]) -> Float[np.ndarray, "k p"]:

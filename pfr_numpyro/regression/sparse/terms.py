@@ -50,7 +50,7 @@ class PointMassTerm(Term):
         return jnp.where(state.coefficients != 0, super().prior_sd(state, factors), 0)
 
     def gram(self, columns: Float[Array, "row size"], sd: Float[Array, " size"]) -> Float[Array, "row row"]:
-        return super().gram(columns, sd) if self.on_scores else included_gram(columns, sd)
+        return super().gram(columns, sd) if self.source == "scores" else included_gram(columns, sd)
 
     def indicator_prior(self, block: "Block", factors: FactorState) -> Any:
         from pfr_numpyro.regression.sparse.model import sample_rate
@@ -97,7 +97,7 @@ class FactorSlab(PointMassTerm):
     """The default prior's factor effects. Their indicators follow the factors' clusters, and have no rate."""
 
     name = "theta"
-    on_scores = True
+    source = "scores"
     typical_scale = 0.3
 
     @property

@@ -6,7 +6,7 @@ With u integrated out, the term adds s² times its Gram matrix to y's covariance
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +42,9 @@ class Term:
     """
 
     name: ClassVar[str]
-    # True of the factor effects alone, since the moves of the factors must carry them along.
-    on_scores: ClassVar[bool] = False
+    # The columns that it is a regression on. The factor effects alone may take the scores, since the moves
+    # of the factors must carry them along.
+    source: ClassVar[Literal["predictors", "scores", "groups"]] = "predictors"
     # Without a ``local_prior``, the local scales are ones, or else what this method reads from X.
     read_local_scales: ClassVar[Callable[[Any, np.ndarray], np.ndarray] | None] = None
 
@@ -79,14 +80,14 @@ class Term:
 
     @property
     def fixed_gram(self) -> bool:
-        """Whether the Gram matrix depends on X alone, so that it can be computed once."""
-        return self.local_prior is None
+        """Whether the Gram matrix depends on the data alone, so that it can be computed once."""
+        return self.local_prior is None and self.source != "scores"
 
     @property
     def dim(self) -> str:
         if self.size != self.n_columns:
             return f"{self.name}_column"
-        return "factor" if self.on_scores else "feature"
+        return {"predictors": "feature", "scores": "factor", "groups": "group"}[self.source]
 
     def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
         """The coefficients' prior standard deviations over s."""
@@ -102,13 +103,13 @@ class Term:
 
     def effect(self, coefficients: Float[Array, " size"]) -> Float[Array, " column"]:
         """The term's share of γ or θ*, by the transpose of ``transform``."""
-        if self.on_scores:
+        if self.source != "predictors":
             return coefficients
         row = jax.ShapeDtypeStruct((self.n_columns,), jnp.result_type(float))
         return jax.linear_transpose(self.transform, row)(jnp.asarray(coefficients, float))[0]
 
     def draw(self, prior_draw: Array, sd: Array, dual: Array) -> Float[Array, " size"]:
-        """The term's part of ``coefficients.draw_coefficients``. ``dual`` is Xᵀ or Fᵀ times its solution."""
+        """The term's part of ``coefficients.draw_coefficients``. ``dual`` is its solution times the source."""
         return prior_draw + sd**2 * self.transform(dual)
 
     def move_collapsed(

@@ -10,7 +10,7 @@ from pfr_numpyro.regression.terms.horseshoe import local_scale_prior
 
 class FactorEffects(Term):
     name = "theta"
-    on_scores = True
+    source = "scores"
     typical_scale = 0.3
 
     @property

@@ -1,0 +1,99 @@
+"""The guard on new rows, which pulls in cells that neither the training range nor the row's factors allow."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from pfr_numpyro.core.factor_model import FactorModel
+from pfr_numpyro.spectral.components import fill_gaps, fit_components, held_out_models, least_noise
+from pfr_numpyro.spectral.rank import choose_n_factors
+
+MOST_FACTORS = 12
+FOLDS = 5
+# The training range is widened by this share of itself on each side.
+MARGIN = 0.1
+DEVIATIONS = 6.0
+# A cell this many ranges outside is no measurement, and takes the value that the row's factors predict.
+GROSS_RANGES = 10.0
+STEPS = 6
+DEGREES_OF_FREEDOM = 4.0
+CELLS_AT_ONCE = 2**20
+LARGEST = 1e12
+
+type Rows = Float[np.ndarray, "n p"]
+
+
+class Guard(NamedTuple):
+    """Each column's training range, and a quick factor model whose ``deviation`` is cross-validated."""
+
+    low: Float[np.ndarray, " p"]
+    high: Float[np.ndarray, " p"]
+    mean: Float[np.ndarray, " p"]
+    deviation: Float[np.ndarray, " p"]
+    loadings: Float[np.ndarray, "k p"]
+    n_rows: int
+
+    @classmethod
+    def fit(cls, X: Rows, extent: Float[np.ndarray, "m p"]) -> "Guard":
+        """The factor model is that of X, and the range is that of ``extent``."""
+        n_factors = min(choose_n_factors(X), MOST_FACTORS)
+        X, units = fill_gaps(X, n_factors), np.ones(X.shape[1])
+        least, squares = least_noise(X, n_factors), np.zeros(X.shape[1])
+        for rows, model in held_out_models(X, n_factors, units, least, FOLDS):
+            squares += ((X[rows] - model.mean - model.scores(X[rows]) @ model.loadings) ** 2).sum(axis=0)
+        model = fit_components(X, n_factors, units, least)
+        # A cell draws its row's scores towards itself, which the other cells alone would not.
+        deviation = np.maximum(np.sqrt(squares / len(X)) / model.unexplained_share, least)
+        low, high = np.nanmin(extent, axis=0), np.nanmax(extent, axis=0)
+        return cls(low, high, X.mean(axis=0), deviation, model.loadings, len(X))
+
+    def apply(self, X: Rows) -> Rows:
+        """X, with each wild cell at the nearer of the widened range and the bound about its prediction."""
+        margin = MARGIN * (self.high - self.low)
+        low, high = self.low - margin, self.high + margin
+        rows, guarded = np.flatnonzero(((low > X) | (high < X)).any(axis=1)), X
+        for part in np.array_split(rows, rows.size * X.shape[1] // CELLS_AT_ONCE + 1) if rows.size else ():
+            given = np.clip(X[part], -LARGEST, LARGEST)
+            expected, reach = self._predict_cells(given, np.clip(given, low, high))
+            moved = np.clip(X[part], np.minimum(low, expected - reach), np.maximum(high, expected + reach))
+            gross = np.abs(given - moved) > GROSS_RANGES * (high - low)
+            guarded = X.copy() if guarded is X else guarded
+            guarded[part] = np.where(gross, np.clip(expected, low, high), moved)
+        return guarded
+
+    def _predict_cells(self, X: Rows, clipped: Rows) -> tuple[Rows, Rows]:
+        """What the row's other cells predict of each, and how far from that it may lie.
+
+        The scores are those of Student t residuals, by reweighted least squares. A wild cell can drag them
+        to a false optimum, so they start from both the raw and the clipped row.
+        """
+        model = FactorModel(self.loadings, self.deviation**2, self.mean)
+        scores = model.scores(X)
+        redo = (np.abs(self._residuals(X, scores)) > DEVIATIONS / 2 * model.unexplained_share).any(axis=1)
+        if redo.any():
+            first, second = (self._reweighted(model, X[redo], model.scores(x[redo])) for x in (X, clipped))
+            better = self._loss(X[redo], first) < self._loss(X[redo], second)
+            scores[redo] = np.where(better[:, None], first, second)
+        return self.mean + scores @ self.loadings, DEVIATIONS * self.deviation * self._inflation(scores)
+
+    def _inflation(self, scores: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "n 1"]:
+        """The loadings' errors grow with the scores."""
+        return np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
+
+    def _residuals(self, X: Rows, scores: Float[np.ndarray, "n k"]) -> Rows:
+        return np.nan_to_num(X - self.mean - scores @ self.loadings) / self.deviation
+
+    def _reweighted(
+        self, model: FactorModel, X: Rows, scores: Float[np.ndarray, "n k"]
+    ) -> Float[np.ndarray, "n k"]:
+        for _ in range(STEPS):
+            squares = self._residuals(X, scores) ** 2
+            # While most cells are far off, the scores are to blame, and no cell should lose its weight yet.
+            scale = DEGREES_OF_FREEDOM * np.maximum(np.median(squares, axis=1, keepdims=True), 1)
+            scores = model.scores(X, scale / (scale + squares))
+        return scores
+
+    def _loss(self, X: Rows, scores: Float[np.ndarray, "n k"]) -> Float[np.ndarray, " n"]:
+        errors = np.hstack([self._residuals(X, scores), scores])
+        return np.log1p(errors**2 / DEGREES_OF_FREEDOM).sum(axis=1)

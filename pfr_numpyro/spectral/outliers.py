@@ -1,0 +1,134 @@
+"""Gross cells and wild rows of a training table."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from pfr_numpyro.spectral.components import fill_gaps, held_out_models, least_noise
+from pfr_numpyro.spectral.gross_values import FEWEST_VALUES, column_medians, gross_values, robust_units
+from pfr_numpyro.spectral.rank import centered, choose_n_factors, principal_scores
+
+MOST_FACTORS = 10
+FOLDS = 5
+FEWEST_COLUMNS = 4
+# A row with a larger share of gross cells is wrong as a whole.
+MOST_GROSS_CELLS = 0.2
+# A row's size leaves out this share of its cells, so that a few cannot make it wild.
+TRIMMED_SHARE = 0.05
+# A wild row is this many robust standard deviations out, on a logarithmic scale, and this many times the median.
+ROW_DEVIATIONS, LEAST_DISTANCE = 4.0, 1.5
+# Odd rows are a population if more than this many are alike, unless they are many times too large as well.
+MOST_ALIKE, LEAST_COSINE, MOST_SIZE = 3, 0.5, 5.0
+# Large scores excuse residuals up to this many times the usual, and a row up to this many times the usual size.
+MOST_INFLATION, GROSS_SIZE = 2.0, 15.0
+LARGEST = 1e12
+
+type Table = Float[np.ndarray, "n p"]
+type ByRow = Float[np.ndarray, " n"]
+
+
+class Screen(NamedTuple):
+    """``distance`` is the size of a row's residuals from the other rows' factors, over the median row's.
+
+    A wild row has a weight under one, which brings it down to the size of an ordinary row.
+    """
+
+    cells: Bool[np.ndarray, "n p"]
+    distance: ByRow
+    weights: ByRow
+
+    @classmethod
+    def blank(cls, n: int, p: int) -> "Screen":
+        return cls(np.zeros((n, p), bool), np.full(n, np.nan), np.ones(n))
+
+
+def screen(X: Table, y: ByRow | None = None) -> Screen:
+    """A cell is gross if it is far beyond its column's others, and neither the row's factors nor y explain it."""
+    (n, p), deviations = X.shape, X - column_medians(X)
+    (_, distance, weights), suspects = Screen.blank(n, p), gross_values(deviations)
+    units, usable = robust_units(X)
+    units, explained = np.clip(units, -LARGEST, LARGEST), np.zeros((n, p), bool)
+    if n >= FEWEST_VALUES and units.shape[1] >= FEWEST_COLUMNS:
+        whole = suspects[:, usable].sum(axis=1, keepdims=True) > max(MOST_GROSS_CELLS * units.shape[1], 1)
+        distance, weights, expected = _screen_rows(np.where(suspects[:, usable] & ~whole, np.nan, units))
+        explained[:, usable] = np.abs(units - expected) < np.abs(units) / 2
+        suspects = gross_values(deviations * np.sqrt(weights)[:, None])
+    cells = suspects & ~explained
+    return Screen(cells if y is None else cells & ~_borne_out(deviations, cells, y), distance, weights)
+
+
+def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Table]:
+    """Each row's distance and weight, and what the other rows' factors make of its cells."""
+    n, size = len(X), _relative(_sizes(X))
+    # No row may start with more than about twice the usual pull.
+    pulled = X / np.maximum(size / 2, 1)[:, None]
+    n_factors = min(choose_n_factors(pulled), MOST_FACTORS, n // 4)
+    pulled = fill_gaps(pulled, n_factors)
+    # The first fits go without the largest rows, and those whose leverage shows that they carry a factor.
+    leverage = (principal_scores(centered(pulled))[0][:, :n_factors] ** 2).sum(axis=1)
+    ranks = (-np.array([leverage, size])).argsort().argsort().min(axis=0)
+    residuals, _, _ = _held_out(X, pulled, n_factors, ranks >= min(max(MOST_ALIKE, n // 12), n // 5))
+
+    odd = _beyond(_relative(_sizes(residuals)))
+    directions = np.nan_to_num(residuals[odd])
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    alike = (directions @ directions.T > LEAST_COSINE).sum(axis=1)
+    odd[odd] = (alike <= MOST_ALIKE) | (size[odd] > MOST_SIZE)
+    residuals, expected, lengths = _held_out(X, pulled, n_factors, ~odd)
+    distance = _relative(_sizes(residuals))
+    wild = (odd & _beyond(distance)) | (_beyond(size) & (size > GROSS_SIZE))
+    return (
+        distance,
+        np.where(wild, np.maximum.reduce([distance, size, _relative(lengths)]) ** -2, 1),
+        expected,
+    )
+
+
+def _held_out(
+    X: Table, pulled: Table, n_factors: int, fitted: Bool[np.ndarray, " n"]
+) -> tuple[Table, Table, ByRow]:
+    """Each row's residuals in units of their deviation, its cells' predictions, and its scores' length."""
+    residuals, expected, lengths = np.empty(X.shape), np.empty(X.shape), np.empty(len(X))
+    floor = least_noise(pulled[fitted], n_factors)
+    for rows, model in held_out_models(pulled, n_factors, np.ones(X.shape[1]), floor, FOLDS, fitted):
+        scores = model.scores(X[rows])
+        expected[rows], lengths[rows] = model.mean + scores @ model.loadings, np.linalg.norm(scores, axis=1)
+        residuals[rows] = (X[rows] - expected[rows]) / np.sqrt(model.noise_variance)
+    # The loadings' errors grow with the scores.
+    inflation = np.minimum(np.sqrt(1 + lengths**2 / fitted.sum()), MOST_INFLATION)
+    return residuals / inflation[:, None], expected, lengths
+
+
+def _sizes(X: Table) -> ByRow:
+    """Each row's trimmed root mean square. A row that is mostly gaps counts as ordinary."""
+    counts = (~np.isnan(X)).sum(axis=1)
+    kept = counts - np.ceil(TRIMMED_SHARE * counts).astype(int)
+    squares = np.where(np.arange(X.shape[1]) < kept[:, None], np.sort(X**2, axis=1), 0)
+    sizes, enough = np.sqrt(squares.sum(axis=1) / np.maximum(kept, 1)), counts >= np.median(counts) / 4
+    return np.where(enough, sizes, np.median(sizes))
+
+
+def _relative(sizes: ByRow) -> ByRow:
+    return sizes / median if (median := np.median(sizes)) > 0 else np.ones(len(sizes))
+
+
+def _beyond(relative: ByRow) -> Bool[np.ndarray, " n"]:
+    spread = 1.4826 * np.median(np.abs(np.log(np.maximum(relative, 1e-8))))
+    return relative > max(np.exp(ROW_DEVIATIONS * spread), LEAST_DISTANCE)
+
+
+def _borne_out(deviations: Table, cells: Bool[np.ndarray, "n p"], y: ByRow) -> Bool[np.ndarray, "n p"]:
+    """The cells whose response is far out too, and about where the column's other rows lead."""
+    borne_out, y = np.zeros_like(cells), y - column_medians(y[:, None])
+    for column in np.flatnonzero(cells.any(axis=0)):
+        x, suspect = deviations[:, column], cells[:, column]
+        others = ~(suspect | np.isnan(x) | np.isnan(y))
+        if others.sum() > 2 and np.ptp(x[others]) > 0:
+            x = x / np.ptp(x[others])
+            foretold = x[suspect] * np.cov(x[others], y[others])[0, 1] / x[others].var(ddof=1)
+            far = np.abs(y[suspect]) > np.quantile(np.abs(y[others]), 0.95)
+            borne_out[suspect, column] = (
+                far & (foretold * y[suspect] > 0) & (np.abs(foretold) < 5 * np.abs(y[suspect]))
+            )
+    return borne_out
