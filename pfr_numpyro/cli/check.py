@@ -28,7 +28,8 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
     status = folder.status(identity, plan.result_names(), overwrite)
     with logged_warnings():
         for target in plan.targets:
-            prepared = plan.estimator._prepare(samples.X, target.y)
+            supervision = () if target.y is None else (target.y, samples.named_groups)
+            prepared = plan.estimator._prepare(samples.X, *supervision)
     lines = {
         "model": config.model,
         "samples": f"{len(samples.X)}: {name_some(samples.X.index, 3)}",

@@ -63,6 +63,7 @@ class Data(TableFormat):
     dataset: Literal["pectin", "case_control"] | None = None
     response: Label | Annotated[list[Label], Field(min_length=1)] | None = None
     covariates: Labels = Field(default=[])
+    groups: Label | None = None
     drop: Labels = Field(default=[])
     keep: Labels = Field(default=[])
 
@@ -104,6 +105,7 @@ class RegressionArguments(EstimatorArguments):
 
     expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
     sparse: bool | None = None
+    robust: bool | None = None
 
 
 class CovarianceArguments(EstimatorArguments):
@@ -168,7 +170,14 @@ class Config(Section):
 
     @property
     def groups(self) -> str | None:
-        return self.evaluation.groups if self.evaluation else None
+        """The column that names each row's sample or subject, for the fit and the evaluation alike."""
+        return self.data.groups or (self.evaluation.groups if self.evaluation else None)
+
+    @model_validator(mode="after")
+    def _one_grouping(self) -> Self:
+        if self.evaluation and self.evaluation.groups not in (None, self.groups):
+            raise ValueError("data.groups and evaluation.groups name different columns: give one of them")
+        return self
 
 
 class RegressionConfig(Config):

@@ -13,6 +13,7 @@ from pfr_numpyro.cli.config import Evaluation
 from pfr_numpyro.cli.models import Model
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.estimators.baselines import shuffled_folds
+from pfr_numpyro.spectral.repeats import find_repeats
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Split(NamedTuple):
 
 def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, stratify: bool) -> list[Split]:
     """Only samples with a response are tested. The rest always train, unless their group is under test."""
-    groups = _groups(samples)
+    groups = _groups(samples, y)
     rows = np.arange(len(samples.X))
     labelled = rows if y is None else rows[y.notna()]
     labels = labelled if y is None else pd.factorize(y.iloc[labelled])[0]
@@ -52,20 +53,31 @@ def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, str
     return splits
 
 
-def _groups(samples: Samples) -> Int[np.ndarray, " n"] | None:
-    if samples.groups is not None:
-        return pd.factorize(samples.groups)[0]
-    if samples.X.index.has_duplicates:
-        log.info("Samples that share an id stay together in the evaluation.")
-        return pd.factorize(samples.X.index)[0]
-    return None
+def _groups(samples: Samples, y: pd.Series | None) -> Int[np.ndarray, " n"] | None:
+    """A repeat of a test row among the training rows would flatter every method."""
+    if y is None or samples.named_groups is not None:
+        return samples.named_groups
+    predictors, levels = samples.X.drop(columns=samples.covariates).to_numpy(), pd.factorize(y)[0]
+    found = find_repeats(predictors, np.where(levels < 0, np.nan, levels), np.zeros(len(y), int))
+    if len(np.unique(found)) == len(y):
+        return None
+    log.info("Rows that repeat each other stay together in the evaluation.")
+    return found
+
+
+def fit_rows(estimator: Any, samples: Samples, y: pd.Series | None, rows: Any = slice(None)) -> Any:
+    """A copy of the estimator, fitted to these rows. A regression is told their groups."""
+    if y is None:
+        return clone(estimator).fit(samples.X.iloc[rows])
+    groups = samples.named_groups
+    return clone(estimator).fit(samples.X.iloc[rows], y.iloc[rows], None if groups is None else groups[rows])
 
 
 def predict_held_out(
-    model: Model, estimator: Any, X: pd.DataFrame, y: pd.Series | None, split: Split, with_baselines: bool
+    model: Model, estimator: Any, samples: Samples, y: pd.Series | None, split: Split, with_baselines: bool
 ) -> dict[str, dict[str, list[Any]]]:
     """The model's and the baselines' predictions for the test rows, as plain lists by column."""
-    fitted = clone(estimator).fit(X.iloc[split.train], None if y is None else y.iloc[split.train])
+    X, fitted = samples.X, fit_rows(estimator, samples, y, split.train)
     result = {"answers": model.answers(fitted, X.iloc[split.test]).to_dict("list"), "baselines": {}}
     if with_baselines:
         rows = split.train if y is None else split.train[y.iloc[split.train].notna()]

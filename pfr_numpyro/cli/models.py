@@ -26,6 +26,18 @@ type Rows = Float[np.ndarray, "_ p"]
 type Answers = Float[np.ndarray, " new"]
 
 
+def json_lists(column: pd.Series) -> list[str]:
+    return [json.dumps(labels, ensure_ascii=False, default=str) for labels in column]
+
+
+def with_training_outliers(described: pd.DataFrame, found: pd.DataFrame) -> pd.DataFrame:
+    """A regression's description of its own training rows, with what the fit found in place of the guard's."""
+    found = found.assign(wild_columns=json_lists(found["wild_columns"])).set_axis(described.index)
+    end = list(described.columns).index("wild_columns")
+    first = described.iloc[:, :end].rename(columns={"outlier": "unlike_the_others"})
+    return pd.concat([first, found, described.iloc[:, end + 1 :]], axis=1)
+
+
 class Model:
     """``name`` is the value of ``model`` in a config, and ``files`` has all that ``tables`` may give."""
 
@@ -71,7 +83,8 @@ class Supervised(Model):
     files = (*COMMON_FILES, "selection.csv", "direct_selection.csv", "memberships.csv", "chain_agreement.csv")
 
     def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
-        return estimator.outlier_distances(X).set_axis(X.index)
+        found = estimator.outlier_distances(X).set_axis(X.index)
+        return found.assign(wild_columns=json_lists(found["wild_columns"]))
 
     def tables(self, estimator: Any) -> dict[str, pd.DataFrame]:
         by_feature = {
@@ -87,8 +100,7 @@ class Supervised(Model):
                 "chain_agreement.csv": estimator.chain_agreement(),
             }
             factors = estimator.factor_summary().rename_axis("factor")
-            members = [json.dumps(labels, ensure_ascii=False) for labels in factors["members"]]
-            tables["factors.csv"] = factors.assign(members=members)
+            tables["factors.csv"] = factors.assign(members=json_lists(factors["members"]))
         return tables | {name: table.rename_axis("feature") for name, table in by_feature.items()}
 
 

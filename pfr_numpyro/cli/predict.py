@@ -46,7 +46,14 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
         X = _by_label(table, labels, saved["levels"], ids.name, layout).set_axis(fitted, axis=1)
     refuse_total(X.to_numpy(), table.places[-1])
     log_gaps(X)
-    return model_of(estimator, options.report).description(estimator, X.set_axis(output_index(ids, layout)))
+    found = model_of(estimator, options.report).description(estimator, X.set_axis(output_index(ids, layout)))
+    if "outlier" in found and (unlike := found["outlier"]).any():
+        log.warning(
+            "%d of %d rows are unlike the training rows (%s), so their predictions may be far off.%s",
+            *(unlike.sum(), len(found), name_some(found.index[unlike])),
+            " Check the table's units and preprocessing." * bool(unlike.mean() > 0.5),
+        )
+    return found
 
 
 def _by_label(

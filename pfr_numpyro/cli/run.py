@@ -15,18 +15,19 @@ from typing import Any
 import jax
 import pandas as pd
 from jax.experimental import multihost_utils
-from sklearn.base import clone
 
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
-from pfr_numpyro.cli.evaluation import predict_held_out, score_held_out
+from pfr_numpyro.cli.evaluation import fit_rows, predict_held_out, score_held_out
 from pfr_numpyro.cli.folder import RECORD, OutputFolder
+from pfr_numpyro.cli.models import with_training_outliers
 from pfr_numpyro.cli.outputs import plain_rows, read_record, write_record, write_table
 from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
 from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
 from pfr_numpyro.cli.summary import summary
+from pfr_numpyro.estimators.regression_outliers import count_findings
 from pfr_numpyro.run.checkpoints import checkpoints
 
 log = logging.getLogger(__name__)
@@ -136,7 +137,9 @@ def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> dict[str, 
                 plan,
                 work / f"fold-{number}",
                 f"Held-out fit {number}/{len(target.splits)}{of}",
-                partial(predict_held_out, plan.model, plan.estimator, X, y, split, settings.baselines),
+                partial(
+                    predict_held_out, plan.model, plan.estimator, plan.samples, y, split, settings.baselines
+                ),
             )
             for number, split in enumerate(target.splits, 1)
         ]
@@ -167,18 +170,20 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], dict[str,
 
 def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
     X, data = plan.samples.X, plan.config.data
-    estimator = clone(plan.estimator).fit(X, y)
+    estimator = fit_rows(plan.estimator, plan.samples, y)
     layout = data.model_dump(include={"samples", "missing"}) | {"id": plan.samples.id_label}
     estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout, "levels": plan.samples.levels})
     estimator.save(out / "model.nc")
     described = plan.model.description(estimator, X)
+    facts: dict[str, Any] = {"n_factors": int(estimator.n_factors_)}
     if y is not None:
         described.insert(0, "observed", y.to_numpy())
+        described = with_training_outliers(described, found := estimator.training_outliers())
+        facts |= {"intercept": float(estimator.intercept_), "training_rows": count_findings(found)}
     tables = {**plan.model.tables(estimator), "samples.csv": described}
     for name, table in tables.items():
         write_table(table, out / name)
-    facts = {"n_factors": int(estimator.n_factors_), "diagnostics": plain_rows(tables["diagnostics.csv"])}
-    return facts if y is None else {**facts, "intercept": float(estimator.intercept_)}
+    return facts | {"diagnostics": plain_rows(tables["diagnostics.csv"])}
 
 
 def _now() -> str:

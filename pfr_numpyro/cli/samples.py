@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from pfr_numpyro.cli.config import Config, TableFormat
 from pfr_numpyro.cli.grids import frame_grid
@@ -29,6 +30,13 @@ class Samples(NamedTuple):
     levels: dict[str, list[str]]
     groups: pd.Series | None
     id_label: str | None
+
+    @property
+    def named_groups(self) -> Int[np.ndarray, " n"] | None:
+        """A number for each row's group, if a column names the groups or ids repeat."""
+        if self.groups is None and not self.X.index.has_duplicates:
+            return None
+        return pd.factorize(self.X.index if self.groups is None else self.groups)[0]
 
     def digest(self) -> str:
         """A hash of the values and labels, which saving the same table another way leaves unchanged."""
@@ -55,7 +63,9 @@ def read_samples(config: Config) -> Samples:
     kept = _matching(table, data.keep, "data.keep")
     table, ids = identify(table, data, {*roles, *data.keep})
     if config.groups is not None:
-        positions[config.groups] = table.position(config.groups, "evaluation.groups")
+        positions[config.groups] = table.position(
+            config.groups, "data.groups" if data.groups else "evaluation.groups"
+        )
     has_role = {*positions, ids.name}
     if table.first_is_id and table.labels[0] not in data.keep:
         dropped.add(table.labels[0])
@@ -90,6 +100,8 @@ def read_samples(config: Config) -> Samples:
     X = pd.concat([X, covariates], axis=1).set_axis(ids)
     log.info("Read %d samples of %d features.", *X.shape)
     log_gaps(X)
+    if groups is None and ids.has_duplicates:
+        log.info("Rows that share an id are taken as one sample or subject.")
     return Samples(X, responses, [*covariates], levels, groups, id_label or None)
 
 

@@ -12,6 +12,8 @@ def summary(record: dict[str, Any], output: Path) -> str:
         subject = "Covariance" if result["response"] is None else f"Response {result['response']!r}"
         shape = f"{record['n_samples']} samples, {record['n_features']} features"
         parts += [f"{subject}: {shape}, {result['n_factors']} factors", _show(result["diagnostics"])]
+        if found := [f"{name}: {count}" for name, count in result.get("training_rows", {}).items() if count]:
+            parts.append(f"In the training rows, {'; '.join(found)}. See samples.csv.")
         if evaluation := result.get("evaluation"):
             parts += [f"Held-out scores, over {evaluation['n_samples']} samples", _show(evaluation["scores"])]
         parts += [f"Warning: {text}" for text in result["warnings"]]

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from pfr_numpyro.estimators.covariance_fit import worst_tenth
+from pfr_numpyro.estimators.regression_outliers import count_findings
 from pfr_numpyro.run.convergence import shortfalls
 from pfr_numpyro.run.diagnostics import summarize
 
@@ -44,6 +45,9 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     sparse = hasattr(model, "inclusion_probability_")
     divided = sparse and model.chain_agreement()["disagree"].any()
     lines = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
+    counts = count_findings(model.training_outliers()) if "training" in model.idata_.children else {}
+    if found := [f"{name}: {count:,}" for name, count in counts.items() if count]:
+        lines.append(f"In the training rows, {'; '.join(found)}. See training_outliers()")
     if "residual_sd" in posterior:
         lines.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:

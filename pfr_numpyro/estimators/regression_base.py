@@ -41,7 +41,7 @@ from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
 from pfr_numpyro.spectral import rank
-from pfr_numpyro.spectral.gross_values import gross_values
+from pfr_numpyro.spectral.outliers import gross_responses, unexplained
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000
@@ -139,7 +139,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
                 f"at least {MIN_ROWS}. If they are separate samples, pass robust=False and no groups."
             )
         design = plan_design(samples.values, named, self.standardize, labelled, samples.ordinary)
-        gross = robust & gross_values(samples.y[:, None] - np.nanmedian(samples.y))[:, 0]
+        gross = robust & gross_responses(samples.y)
         response = self._scale_response(response._replace(values=samples.y), samples.ordinary & ~gross)
         return table, samples, design, response
 
@@ -157,12 +157,20 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         ordinary, (n, p) = predictors[samples.ordinary], predictors.shape
         require_room(n, p + n_groups, self.num_chains, self.n_factors)
 
+        error_prior = likelihoods_for(self._response_kind)[-1].error_prior(predictors, response.values)
+        error_prior = error_prior.doubting(~samples.ordinary)
+        if robust and not error_prior.rate:
+            # No likelihood can tell errors from this y's own tail, so only values far beyond it are left out.
+            gross = unexplained(gross_responses(response.values), predictors, response.values)
+            response = response._replace(values=np.where(gross, np.nan, response.values))
         if isinstance(self.n_factors, str):
             capacity = variant.capacity(n_factors := variant.choose_n_factors(ordinary), n, p)
         else:
             capacity = n_factors = min(self.n_factors, rank.most_factors(*ordinary.shape))
         options: dict[str, Any] = {"expected": self.expected_direct_effects, "n_groups": n_groups}
-        sampler = variant.build(prior, self._response_kind, p, capacity, robust=robust, **options)
+        sampler = variant.build(
+            prior, self._response_kind, p, capacity, robust=robust and error_prior.rate > 0, **options
+        )
         if n_factors and not (prior.noise_floor or prior.min_noise):
             rank.refuse_improper(ordinary, n_factors, table.labels[design.is_predictor].tolist())
 
@@ -172,7 +180,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             np.clip((response.values - response.center) / response.scale, -LARGEST, LARGEST),
             self._seed(),
         )
-        data = prepare_data(predictors, y, covariates, n_factors, floor, samples.weights, samples.groups)
+        data = prepare_data(
+            predictors, y, covariates, n_factors, floor, samples.weights, samples.groups, error_prior
+        )
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
         thinning = 1 if isinstance(self.thinning, str) else self.thinning
@@ -202,7 +212,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if likelihood != likelihoods_for(self._response_kind)[0]:
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
-        wrong = run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else np.zeros(len(predictors))
+        wrong = (
+            run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else 1.0 * np.isnan(response.values)
+        )
         tree["training"] = training_group(samples, wrong, table.row_labels)
         if robust and labels.size:
             tree["guard"] = guard_group(table, samples, design)
@@ -267,7 +279,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             raise ValueError(
                 "This model was saved in format 1, which has no record of its rows. Fit it again."
             )
-        return training_table(self.idata_.children["training"], self._labels)
+        return training_table(self.idata_.children["training"].dataset, self._labels)
 
     def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:
         """Each new row's distances within and from the factor space, their limits, and whether it passes one.

@@ -31,7 +31,7 @@ def training_group(samples: Samples, wrong: Float[np.ndarray, " n"], rows: pd.In
     return group
 
 
-def training_table(group: xr.DataTree, columns: pd.Index) -> pd.DataFrame:
+def training_table(group: xr.Dataset, columns: pd.Index) -> pd.DataFrame:
     rows = pd.Index(group["row"].values)
     if "rows" in group.attrs:
         rows, names = decode_labels(group.attrs["rows"]), decode_labels(group.attrs["row_levels"])
@@ -76,8 +76,3 @@ def count_findings(table: pd.DataFrame) -> dict[str, int]:
         "wild rows weighted down": int((table["weight"] < 1).sum()),
         "responses taken as wrong": int((table["wrong_probability"] > WRONG_PROBABILITY).sum()),
     }
-
-
-def describe_findings(counts: dict[str, int]) -> str:
-    found = "; ".join(f"{name}: {count:,}" for name, count in counts.items() if count)
-    return found.capitalize() or "No repeats or gross errors were found"

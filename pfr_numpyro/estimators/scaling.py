@@ -5,6 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+# Rounding errors take few values, on a grid of at most this many steps.
+ROUNDING_STEPS = 64
+# Their size against the column's, after cancellation in float64, and from a few steps in float32.
+DOUBLE_ROUNDING, SINGLE_ROUNDING = 1e-9, 5e-7
+# What is left of a zero, such as 0.1 + 0.2 − 0.3, is under the first and a multiple of the second.
+LARGEST_RESIDUE, RESIDUE_STEP = 1e-12, 2.0**-60
+
 
 class Scaling(NamedTuple):
     """Each column's centre and divisor, and whether it varies. Constant and empty columns do not."""
@@ -21,7 +28,7 @@ class Scaling(NamedTuple):
 def fit_scaling(values: Float[np.ndarray, "n p"], standardize: bool = True) -> Scaling:
     """Centre each column, and divide by its own standard deviation or by one common to all.
 
-    NaN is ignored. A column whose spread is within rounding of its size counts as constant.
+    NaN is ignored. A column that is constant up to rounding counts as constant.
     """
     observed = ~np.isnan(values)
     counts = observed.sum(axis=0)
@@ -34,8 +41,23 @@ def fit_scaling(values: Float[np.ndarray, "n p"], standardize: bool = True) -> S
     deviations -= observed * (deviations.sum(axis=0) / np.maximum(counts, 1))
     spread = np.sqrt(np.einsum("np,np->p", deviations, deviations) / np.maximum(counts - 1, 1))
     varies = spread > 4 * np.finfo(float).eps
+    for column in np.flatnonzero(varies & ((spread < SINGLE_ROUNDING) | (magnitude < LARGEST_RESIDUE))):
+        varies[column] = not _only_rounding(values[observed[:, column], column])
     scale = spread * magnitude
     if not standardize and varies.any():
         largest = scale[varies].max()
         scale[:] = largest * np.sqrt(np.mean((scale[varies] / largest) ** 2))
     return Scaling(center * magnitude, np.where(varies, scale, 1.0), varies)
+
+
+def _only_rounding(values: Float[np.ndarray, " n"]) -> bool:
+    """Whether a column differs only as results of one quantity do, such as the daily returns of cash."""
+    levels, size = np.unique(values), np.abs(values).max()
+    if size < LARGEST_RESIDUE and not (levels % RESIDUE_STEP).any():
+        return True
+    width = np.ptp(levels)
+    # Whole steps are exact, whatever their offset.
+    if width > ROUNDING_STEPS * np.diff(levels).min() or not (np.diff(levels) % 1).any():
+        return False
+    single = size < np.finfo(np.float32).max and (levels.astype(np.float32) == levels).all()
+    return bool(width < (SINGLE_ROUNDING if single else DOUBLE_ROUNDING) * size)

@@ -3,7 +3,7 @@
 from pfr_numpyro.plots.chains import ranks, trace
 from pfr_numpyro.plots.factors import correlations, loadings, n_factors, variance_explained
 from pfr_numpyro.plots.regression import coefficients, inclusion, predictions
-from pfr_numpyro.plots.rows import outliers, scores
+from pfr_numpyro.plots.rows import outliers, scores, training_outliers
 
 __all__ = [
     "coefficients",
@@ -16,5 +16,6 @@ __all__ = [
     "ranks",
     "scores",
     "trace",
+    "training_outliers",
     "variance_explained",
 ]

@@ -15,6 +15,12 @@ from matplotlib.figure import Figure
 MAIN, ACCENT, MUTED = "C0", "C3", "0.55"
 # Without these, matplotlib reads a label with two dollar signs as a formula.
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+BESIDE: dict[str, Any] = {
+    "loc": "upper left",
+    "bbox_to_anchor": (1, 1),
+    "frameon": False,
+    "fontsize": "small",
+}
 LONGEST_LABEL = 28
 CHARACTERS_PER_AXIS = 50
 MOST_TICKS = 40
@@ -62,10 +68,7 @@ def add_legend(ax: Axes, handles: Sequence[Artist], labels: Iterable[Any], title
         handles,
         [short(label) for label in labels],
         title=None if title is None else short(title),
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        frameon=False,
-        fontsize="small",
+        **BESIDE,
     )
     for text in [*legend.get_texts(), legend.get_title()]:
         text.set(**VERBATIM)

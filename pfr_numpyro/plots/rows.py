@@ -1,5 +1,6 @@
 """The rows' factor scores, and their outlier distances."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from matplotlib.figure import Figure
 from pfr_numpyro.estimators.covariance import FactorCovariance
 from pfr_numpyro.plots.canvas import (
     ACCENT,
+    BESIDE,
     MAIN,
     MUTED,
     SQUARE,
     VERBATIM,
+    WIDE,
     add_legend,
     canvas,
     name_points,
@@ -105,6 +108,38 @@ def outliers(model: Fitted, X: Any, *, prob: float = 0.99, ax: Axes | None = Non
     labels = pd.RangeIndex(len(x)) if table.rows is None else table.rows
     name_points(ax, x, y, labels, np.argsort(-excess)[: beyond.sum()])
     ax.set_title(f"{beyond.sum():,} of {len(x):,} rows beyond the {percent(prob)} limits")
+    return figure
+
+
+def training_outliers(model: Fitted, *, ax: Axes | None = None) -> Figure:
+    """Each training row's distance from the factors, against the probability that its response is wrong.
+
+    The rows that ``training_outliers()`` names are coloured by what the fit did, and the oddest are labelled.
+    """
+    require_fitted(model)
+    if isinstance(model, FactorCovariance):
+        raise TypeError("This plot is for a regressor or a classifier.")
+    found = model.training_outliers()
+    x, y = found["distance"].fillna(1).to_numpy(), found["wrong_probability"].fillna(0).to_numpy()
+    codes, actions = pd.factorize(found["action"].replace("", "left as it is"), sort=True)
+
+    figure, ax = canvas(ax, WIDE)
+    colors = (f"C{index}" for index in itertools.count())
+    handles = [
+        ax.scatter(
+            x[codes == code],
+            y[codes == code],
+            color=MUTED if action == "left as it is" else next(colors),
+            **scatter_style(len(x)),
+        )
+        for code, action in enumerate(actions)
+    ]
+    ax.legend(handles, [action.replace("; ", ",\n") for action in actions], **BESIDE)
+    ax.set(xlabel="distance from the factors, over the median row's", ylabel="P(response is wrong)")
+    ax.set(xscale="log" if x.max() > 10 else "linear", ylim=(-0.05, 1.1))
+    odd = np.flatnonzero(found["outlier"])
+    name_points(ax, x, y, found.index, odd[np.argsort(-(x[odd] + 10 * y[odd]))])
+    ax.set_title(f"{len(odd):,} of {len(x):,} training rows are outliers")
     return figure
 
 

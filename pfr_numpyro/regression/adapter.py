@@ -17,6 +17,7 @@ from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.tracing import Values
 from pfr_numpyro.regression import coefficients
 from pfr_numpyro.regression.collapsed import WeightedDesign, inverse_root
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Data, ResponseData, State
@@ -92,7 +93,8 @@ class RegressionAdapter:
         factors = X if gaps is None else jnp.where(gaps, 0, X), weights, gaps, floor, spec.n_factors
         y = jnp.where(observed, spec.likelihood.encode(y), 0)
         response = y, weights * observed, inputs["design"], groups, offset
-        data = Data(FactorData._make(factors), ResponseData._make([*response, {}]))
+        errors = ErrorPrior._make([inputs["expected_error_rate"], inputs["suspicion"]])
+        data = Data(FactorData._make(factors), ResponseData._make([*response, errors, {}]))
         if not is_traced(X):
             scales = (block.statistics.get(term.local_site, np.ones(term.size)) for term in spec.terms)
             data = coefficients.with_fixed_grams(spec, data, [None if is_traced(s) else s for s in scales])

@@ -1,6 +1,7 @@
 """The updates of y's half of a regression, given the factor model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -94,7 +95,7 @@ def update_collapsed(
         response, weighted_y = response._replace(latent_y=stretch * response.latent_y), stretch * weighted_y
         if len(weighted_y) == len(data.response.y):  # Compressed rows no longer stand for single responses.
             system = system._replace(design=design._replace(response=weighted_y))
-            moved = move_latent(spec, stream, response, data.response, system, factorization)
+            moved = move_latent(spec, stream, response, data.response, system, factorization, clock)
             response, weighted_y, factorization = moved
 
     alpha = factorization.draw_alpha(stream)
@@ -114,6 +115,7 @@ def move_latent(
     data: ResponseData,
     system: System,
     factorization: Factorization,
+    clock: Clock,
 ) -> tuple[ResponseState, Float[Array, " n"], Factorization]:
     """Targets the latent response and any flags, with all coefficients integrated out. Gives it weighted too."""
     roots, errors = jnp.sqrt(response.row_weights(data)), response.errors
@@ -123,9 +125,21 @@ def move_latent(
     weighted, factorization = spec.likelihood.move_collapsed(stream, system, factorization, shown)
     if errors is not None:
         system = system._replace(design=system.design._replace(response=weighted))
-        weighted, factorization, flags = wrong_responses.scan_collapsed(
-            spec.likelihood, stream, system, factorization, errors, data.y, roots
+        scan = partial(
+            wrong_responses.scan_collapsed,
+            spec.likelihood,
+            stream,
+            system,
+            factorization,
+            errors,
+            data,
+            roots,
         )
+        if spec.error_scan_interval == 1:
+            weighted, factorization, flags = scan()
+        else:
+            due = jnp.asarray(clock.sweep % spec.error_scan_interval == 0)
+            weighted, factorization, flags = stream.cond(due, scan, (weighted, factorization, errors.flags))
         response = response._replace(errors=errors._replace(flags=flags))
     return response._replace(latent_y=jnp.where(roots > 0, weighted / roots, 0)), weighted, factorization
 

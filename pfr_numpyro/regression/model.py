@@ -15,13 +15,13 @@ from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_arr
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.distributions import StrawdermanBerger
 from pfr_numpyro.regression.adapter import RegressionAdapter
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorState
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.variants import sampler_type
-from pfr_numpyro.regression.wrong_responses import PRIOR_COUNTS
 from pfr_numpyro.spectral import rank
 
 
@@ -57,6 +57,8 @@ def partial_factor(
     noise_floor: Float[ArrayLike, ""] | None = None,
     binary: bool = False,
     robust: bool = False,
+    expected_error_rate: Float[ArrayLike, ""] | None = None,
+    suspicion: Float[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
     weights: Float[ArrayLike, " n"] | None = None,
     marginal: bool = False,
@@ -74,8 +76,9 @@ def partial_factor(
         A known part of y's mean, and columns that get a wide normal prior and stay out of the factor model.
     binary
         Whether y is 0 or 1, through a probit.
-    robust
-        Whether a few responses may be wrong, as in the estimators. ``Predictive`` draws right ones.
+    robust, expected_error_rate, suspicion
+        Whether a few responses may be wrong, as in the estimators; the prior mean of their rate; and for each
+        row a probability that replaces that rate, or zero. Unless one is given, both are read from y.
     groups
         Each row's group, numbered from 0, for a random effect.
     weights
@@ -88,7 +91,8 @@ def partial_factor(
     spec = _specify(
         block, prior, "binary" if binary else "continuous", n_factors, sparse=False, robust=robust
     )
-    return _state_model(block, spec, noise_floor)
+    errors = _read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
+    return _state_model(block, spec, noise_floor, errors)
 
 
 def sparse_partial_factor(
@@ -103,6 +107,8 @@ def sparse_partial_factor(
     noise_floor: Float[ArrayLike, ""] | None = None,
     binary: bool = False,
     robust: bool = False,
+    expected_error_rate: Float[ArrayLike, ""] | None = None,
+    suspicion: Float[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
     weights: Float[ArrayLike, " n"] | None = None,
 ) -> PartialFactor:
@@ -116,7 +122,8 @@ def sparse_partial_factor(
     spec = _specify(
         block, prior, kind, n_factors, sparse=True, robust=robust, expected=expected_direct_effects
     )
-    return _state_model(block, spec, noise_floor)
+    errors = _read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
+    return _state_model(block, spec, noise_floor, errors)
 
 
 def _read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Block:
@@ -168,8 +175,11 @@ def _specify(
     return spec
 
 
-def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> PartialFactor:
+def _state_model(
+    block: Block, spec: RegressionSampler, noise_floor: Any, errors: ErrorPrior
+) -> PartialFactor:
     floor = block.inputs["noise_floor"] = _read_noise_floor(block, spec, noise_floor)
+    block.inputs["expected_error_rate"], block.inputs["suspicion"] = errors
     sigma = block.scale("sigma", spec.noise_prior)
     scales = [block.scale(term.scale_site, term.scale_prior) for term in spec.terms]
     x_mean = block.sample("x_mean", dist.Normal(0, spec.location_scale), "feature")
@@ -196,7 +206,10 @@ def _state_model(block: Block, spec: RegressionSampler, noise_floor: Any) -> Par
     else:
         mean = mean + scores @ effects.theta_star + X @ effects.gamma
     block.inputs["mean"] = mean
-    y, unit = _observe_response(block, spec.likelihood, mean, sigma), spec.likelihood.unit(residual_sd)
+    y, unit = (
+        _observe_response(block, spec.likelihood, errors, mean, sigma),
+        spec.likelihood.unit(residual_sd),
+    )
     beta = block.record("beta", marginal.beta / unit, "feature")
     intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
     residual_sd = block.record("residual_sd", residual_sd)
@@ -221,8 +234,38 @@ def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:
     return block.statistic("noise_floor", lambda X: rank.noise_floor(X, spec.n_factors, *bounds), ())
 
 
+def _read_error_prior(block: Block, likelihood: Likelihood, rate: Any, suspicion: Any) -> ErrorPrior:
+    """As given, or else as read from y, unless its values are hidden."""
+    if not (rate is None or is_traced(rate) or (np.ndim(rate) == 0 and 0 < rate <= 0.5)):
+        raise ValueError(f"expected_error_rate must lie in (0, 0.5], not {rate!r}.")
+    X, y = block.inputs["X"], block.inputs.get("y")
+    if suspicion is not None:
+        suspicion = read_array("suspicion", suspicion, len(X))
+        if not is_traced(suspicion) and ((suspicion < 0) | (suspicion >= 1)).any():
+            raise ValueError("suspicion must lie in [0, 1).")
+        return ErrorPrior.even(len(X), rate)._replace(suspicion=suspicion)
+    if rate is not None or y is None or not likelihood.has_errors:
+        return ErrorPrior.even(len(X), rate)
+
+    def read() -> np.ndarray:
+        known_X = np.zeros((len(X), 0)) if is_traced(X) else X
+        prior = ErrorPrior.even(len(X)) if is_traced(y) else likelihood.error_prior(known_X, y)
+        if not prior.rate:
+            raise ValueError(
+                "y is too short, or too nearly constant, to tell errors in it. Use robust=False."
+            )
+        return np.append(*prior)
+
+    values = block.fact("error_prior", read)
+    return ErrorPrior._make([values[0], values[1:]])
+
+
 def _observe_response(
-    block: Block, likelihood: Likelihood, mean: Float[Array, " n"], sigma: Float[Array, ""]
+    block: Block,
+    likelihood: Likelihood,
+    errors: ErrorPrior,
+    mean: Float[Array, " n"],
+    sigma: Float[Array, ""],
 ) -> Shaped[Array, " n"]:
     """Gaps are integrated out, and stay NaN in the result."""
     sd = sigma * block.inputs["weights"] ** -0.5 if "weights" in block.inputs else sigma
@@ -230,9 +273,8 @@ def _observe_response(
     if y is None and block.predicting:
         return block.record("y", fn.sample(rows.prediction_key()), "row")
     if likelihood.has_errors:
-        fn = likelihood.distribution_with_errors(
-            mean, sd, block.sample("error_rate", dist.Beta(*PRIOR_COUNTS))
-        )
+        rate = block.sample("error_rate", dist.Beta(1, 1 / errors.rate - 1))
+        fn = likelihood.distribution_with_errors(mean, sd, errors.probabilities(rate))
     if y is not None and count_gaps(block, "y", y):
         fn = fn.mask(~is_gap(y))
     return block.sample("y", fn, "row", obs=y)

@@ -41,6 +41,8 @@ class Specification:
 
     # Whether the prior admits any but the plain likelihoods.
     can_be_robust: ClassVar[bool] = True
+    # Sweeps between collapsed scans for wrong responses. The horseshoe's relocation shares their inverse.
+    error_scan_interval: ClassVar[int] = 1
 
     @classmethod
     def build(
@@ -166,7 +168,9 @@ class Specification:
         response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
         y, sd = data.response.y, sites["sigma"] * jnp.sqrt(variances(data.response.weights))
         if likelihood.has_errors:
-            response = response._replace(errors=Errors(jnp.zeros(n, bool), sites["error_rate"]))
+            response = response._replace(
+                errors=Errors(jnp.zeros(n, bool), sites["error_rate"], jnp.array(False))
+            )
         if likelihood.has_latent_y:
             response = draw_latent(likelihood, stream, response, data.response, mean, sd)
         if likelihood.has_precisions:

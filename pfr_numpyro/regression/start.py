@@ -3,14 +3,13 @@
 import numpy as np
 from jaxtyping import Float
 
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, Errors, ResponseData, ResponseState
-from pfr_numpyro.regression.wrong_responses import PRIOR_COUNTS
 from pfr_numpyro.spectral.rank import centered, principal_scores, residual_scale
 
 TYPICAL_SIGMA = 0.5
-WILD_RESPONSE = 10.0
 
 
 def prepare_data(
@@ -21,6 +20,7 @@ def prepare_data(
     noise_floor: float,
     weights: Float[np.ndarray, " n"] | None = None,
     groups: Float[np.ndarray, "n g"] | None = None,
+    error_prior: ErrorPrior | None = None,
 ) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
@@ -31,8 +31,9 @@ def prepare_data(
     floor, count = np.float64(noise_floor), np.int32(n_factors)
     factors = np.nan_to_num(X), weights, gaps if gaps.any() else None, floor, count
     design = np.column_stack([np.ones(n), covariates])
-    response = np.nan_to_num(y), weights * ~np.isnan(y), design, groups, np.zeros(n), {}
-    return Data(FactorData._make(factors), ResponseData._make(response))
+    response = np.nan_to_num(y), weights * ~np.isnan(y), design, groups, np.zeros(n)
+    error_prior = error_prior or ErrorPrior.even(n)
+    return Data(FactorData._make(factors), ResponseData._make([*response, error_prior, {}]))
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
@@ -79,8 +80,9 @@ def start_response(spec: Specification, data: Data, rng: np.random.Generator) ->
     alpha = np.zeros(data.response.covariates.shape[1])
     latent_y, errors = y if spec.likelihood.has_latent_y else None, None
     if spec.likelihood.has_errors:
-        # Several wild responses that started as right would inflate σ, and so mask each other.
-        flags = (np.abs(y) > WILD_RESPONSE) & (np.asarray(data.response.weights) > 0)
-        latent_y, errors = y * ~flags, Errors._make([flags, np.float64(PRIOR_COUNTS[0] / sum(PRIOR_COUNTS))])
+        # Wild responses that started as right would inflate σ or draw in a spiky column, and so stay hidden.
+        prior = data.response.error_prior
+        flags = (np.asarray(prior.suspicion) > 0) & (np.asarray(data.response.weights) >= 1)
+        latent_y, errors = y * ~flags, Errors._make([flags, prior.rate, np.True_])
     precisions = np.ones(len(y)) if spec.likelihood.has_precisions else None
     return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions, errors])

@@ -14,6 +14,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.low_rank import cholesky, score_posterior
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.terms.base import TermState
 
@@ -29,14 +30,16 @@ class ResponseData(NamedTuple):
     covariates: Float[Array, "n c"]
     groups: Float[Array, "n g"]
     offset: Float[Array, " n"]
+    error_prior: ErrorPrior
     grams: dict[int, Float[Array, "n n"]]
 
 
 class Errors(NamedTuple):
-    """Which responses are wrong, and the probability that any one is."""
+    """Which responses are wrong, and the probability that any one is. Only warm-up has ``frozen`` flags."""
 
     flags: Bool[Array, " n"]
     rate: Float[Array, ""]
+    frozen: Bool[Array, ""]
 
 
 class ResponseState(NamedTuple):

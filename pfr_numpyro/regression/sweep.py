@@ -133,7 +133,7 @@ class RegressionSampler(Specification):
 
     def update_error_rate(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         assert state.response.errors is not None
-        errors = wrong_responses.update_rate(stream, state.response.errors, data.response.weights)
+        errors = wrong_responses.update_rate(stream, state.response.errors, data.response, clock)
         return state._replace(response=state.response._replace(errors=errors))
 
     def record(self, state: State, data: Data) -> dict[str, Array]:
@@ -157,7 +157,7 @@ class RegressionSampler(Specification):
         draw, y = {name: value / unit for name, value in draw.items()}, data.response.y
         if (errors := response.errors) is None:
             return draw | {"log_likelihood": self.likelihood.log_density(y, fitted, variance)}
-        parts = wrong_responses.log_densities(self.likelihood, y, fitted, variance, errors.rate)
+        parts = wrong_responses.log_densities(self.likelihood, data.response, errors, fitted, variance)
         wrong = errors.flags & self.likelihood.is_mistaken(y, response.working_y(data.response))
         return draw | {"log_likelihood": jnp.logaddexp(*parts), "wrong": wrong, "error_rate": errors.rate}
 

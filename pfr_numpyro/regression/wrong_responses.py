@@ -7,19 +7,20 @@ from jax.scipy.special import logit
 from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.random import try_gamma
+from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.collapsed import Factorization, System, inverse_root
 from pfr_numpyro.regression.likelihoods import Likelihood
 from pfr_numpyro.regression.state import Errors, ResponseData, ResponseState
 
-# The rate of errors has a beta prior with these counts of wrong and right responses.
-PRIOR_COUNTS = (1.0, 199.0)
+PLAIN_SWEEPS = 80
 
 
 def log_densities(
-    likelihood: Likelihood, y: Array, mean: Array, variance: Array, rate: Float[Array, ""]
+    likelihood: Likelihood, data: ResponseData, errors: Errors, mean: Array, variance: Array
 ) -> tuple[Array, Array]:
     """The joint density of each response and its being right, and that with its being wrong."""
+    y, rate = data.y, data.error_prior.probabilities(errors.rate)
     right = jnp.log1p(-rate) + likelihood.log_density(y, mean, variance)
     return right, jnp.log(rate) + likelihood.log_error_density(y)
 
@@ -31,17 +32,25 @@ def draw_latent(
     latent = likelihood.draw_latent_y(stream.uniform(len(mean)), data.y, mean, sd)
     if state.errors is None:
         return state._replace(latent_y=latent)
-    right, wrong = log_densities(likelihood, data.y, mean, sd**2, state.errors.rate)
+    right, wrong = log_densities(likelihood, data, state.errors, mean, sd**2)
     flags = (logit(stream.uniform(len(mean))) < wrong - right) & (data.weights > 0)
+    flags = jnp.where(state.errors.frozen, state.errors.flags, flags)
     latent = jnp.where(flags, mean + sd * stream.normal(len(mean)), latent)
     return state._replace(latent_y=latent, errors=state.errors._replace(flags=flags))
 
 
-def update_rate(stream: Stream, errors: Errors, weights: Float[Array, " n"]) -> Errors:
-    """From its beta conditional."""
-    counts = jnp.stack([errors.flags.sum(), ((weights > 0) & ~errors.flags).sum()])
-    gammas, success = try_gamma(counts + jnp.array(PRIOR_COUNTS), stream.normal(2), stream.uniform(2))
-    return errors._replace(rate=jnp.where(success.all(), gammas[0] / gammas.sum(), errors.rate))
+def update_rate(stream: Stream, errors: Errors, data: ResponseData, clock: Clock) -> Errors:
+    """From its beta conditional. The prior is worth one error.
+
+    Warm-up starts with the flags frozen. Rows that were flagged before the coefficients had found what explains
+    them, such as a rare 0/1 column, would take that evidence with them and stay flagged.
+    """
+    counted = (data.weights > 0) & (data.error_prior.suspicion == 0)
+    counts = jnp.stack([(counted & errors.flags).sum(), (counted & ~errors.flags).sum()])
+    counts += jnp.stack([1, 1 / data.error_prior.rate - 1])
+    gammas, success = try_gamma(counts, stream.normal(2), stream.uniform(2))
+    rate = jnp.where(success.all(), gammas[0] / gammas.sum(), errors.rate)
+    return Errors(errors.flags, rate, clock.sweep + 1 < jnp.minimum(clock.num_warmup // 2, PLAIN_SWEEPS))
 
 
 def scan_collapsed(
@@ -50,7 +59,7 @@ def scan_collapsed(
     system: System,
     factorization: Factorization,
     errors: Errors,
-    y: Float[Array, " n"],
+    data: ResponseData,
     roots: Float[Array, " n"],
 ) -> tuple[Float[Array, " n"], Factorization, Bool[Array, " n"]]:
     """Targets each row's flag and latent response in turn, with all coefficients integrated out.
@@ -59,7 +68,7 @@ def scan_collapsed(
     A row that was right and is drawn right again keeps its latent response. Most do, so the scan draws all
     rows at once and jumps to the next that changes. The system's rows are multiplied by ``roots``.
     """
-    design, n = system.design, len(y)
+    design, y, n = system.design, data.y, len(data.y)
     whitener = inverse_root(factorization.root)
     covariates = (whitener @ design.covariates).T @ whitener
     to_alpha = solve_triangular(factorization.covariate_root, covariates, lower=True)
@@ -70,24 +79,19 @@ def scan_collapsed(
     roots, sd = jnp.where(movable, roots, 1), lax.rsqrt(jnp.where(movable, precision, 1))
     thresholds, uniforms, normals = logit(stream.uniform(n)), stream.uniform(n), stream.normal(n)
 
-    def times_precision(vector: Array) -> Array:
-        return whitener @ vector @ whitener - to_alpha @ vector @ to_alpha
-
-    def next_change(after: Array, latent: Array, flags: Array, linear: Array) -> tuple[Array, ...]:
+    def change_next(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Past the last row, the updates fall outside their arrays and are dropped."""
+        after, latent, flags = carry
+        centered = latent - design.offset
+        linear = whitener @ centered @ whitener - to_alpha @ centered @ to_alpha
         mean = (latent - linear * sd**2) / roots
-        right, wrong = log_densities(likelihood, y, mean, (sd / roots) ** 2, errors.rate)
-        drawn = thresholds < wrong - right
+        right, wrong = log_densities(likelihood, data, errors, mean, (sd / roots) ** 2)
+        drawn = jnp.where(errors.frozen, flags, thresholds < wrong - right)
         row = jnp.where(movable & (flags | drawn) & (jnp.arange(n) > after), jnp.arange(n), n).min()
-        return row, drawn[row], mean[row], latent, flags, linear
+        if_right = likelihood.draw_latent_y(uniforms[row], y[row], mean[row], sd[row] / roots[row])
+        value = roots[row] * jnp.where(drawn[row], mean[row], if_right) + drawn[row] * sd[row] * normals[row]
+        return row, latent.at[row].set(value, mode="drop"), flags.at[row].set(drawn[row], mode="drop")
 
-    def change(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        row, flag, mean, latent, flags, linear = carry
-        if_right = roots[row] * likelihood.draw_latent_y(uniforms[row], y[row], mean, sd[row] / roots[row])
-        value = jnp.where(flag, roots[row] * mean + sd[row] * normals[row], if_right)
-        linear += (value - latent[row]) * (whitener[:, row] @ whitener - to_alpha[:, row] @ to_alpha)
-        return next_change(row, latent.at[row].set(value), flags.at[row].set(flag), linear)
-
-    linear = times_precision(design.response - design.offset)
-    first = next_change(jnp.array(-1), design.response, errors.flags, linear)
-    *_, latent, flags, _ = lax.while_loop(lambda carry: carry[0] < n, change, first)
+    start = jnp.array(-1, int), design.response, errors.flags
+    _, latent, flags = lax.while_loop(lambda carry: carry[0] < n, change_next, start)
     return latent, factorization._replace(covariate_whitened=to_alpha @ (latent - design.offset)), flags

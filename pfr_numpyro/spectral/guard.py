@@ -16,6 +16,8 @@ MARGIN = 0.1
 DEVIATIONS = 6.0
 # A cell this many ranges outside is no measurement, and takes the value that the row's factors predict.
 GROSS_RANGES = 10.0
+# A row is wild as a whole if its median residual is this many deviations, times some allowance for its scores.
+WILD_MEDIAN, MOST_INFLATION, FEWEST_COLUMNS = 3.0, 3.0, 4
 STEPS = 6
 DEGREES_OF_FREEDOM = 4.0
 CELLS_AT_ONCE = 2**20
@@ -49,24 +51,43 @@ class Guard(NamedTuple):
         return cls(low, high, X.mean(axis=0), deviation, model.loadings, len(X))
 
     def apply(self, X: Rows) -> Rows:
-        """X, with each wild cell at the nearer of the widened range and the bound about its prediction."""
+        """X, with each wild cell at the nearer of the widened range and the bound about its prediction.
+
+        A row within that range is left alone. One that is wild as a whole is first shrunk towards the mean.
+        """
         margin = MARGIN * (self.high - self.low)
         low, high = self.low - margin, self.high + margin
         rows, guarded = np.flatnonzero(((low > X) | (high < X)).any(axis=1)), X
         for part in np.array_split(rows, rows.size * X.shape[1] // CELLS_AT_ONCE + 1) if rows.size else ():
             given = np.clip(X[part], -LARGEST, LARGEST)
-            expected, reach = self._predict_cells(given, np.clip(given, low, high))
-            moved = np.clip(X[part], np.minimum(low, expected - reach), np.maximum(high, expected + reach))
-            gross = np.abs(given - moved) > GROSS_RANGES * (high - low)
+            scores = self._robust_scores(given, np.clip(given, low, high))
+            # The loadings' errors grow with the scores.
+            inflation = np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
+            share = self._kept_share(given, scores, inflation)
+            expected, reach = (
+                self.mean + share * scores @ self.loadings,
+                DEVIATIONS * self.deviation * inflation,
+            )
+            shrunk = np.where(share < 1, self.mean + share * (given - self.mean), X[part])
+            moved = np.clip(shrunk, np.minimum(low, expected - reach), np.maximum(high, expected + reach))
+            gross = np.abs(shrunk - moved) > GROSS_RANGES * (high - low)
             guarded = X.copy() if guarded is X else guarded
             guarded[part] = np.where(gross, np.clip(expected, low, high), moved)
         return guarded
 
-    def _predict_cells(self, X: Rows, clipped: Rows) -> tuple[Rows, Rows]:
-        """What the row's other cells predict of each, and how far from that it may lie.
+    def _kept_share(
+        self, X: Rows, scores: Float[np.ndarray, "n k"], inflation: np.ndarray
+    ) -> Float[np.ndarray, "n 1"]:
+        """One, unless most of a row's cells are far from its factors. Then it says ever less, and is shrunk."""
+        known = (~np.isnan(X)).sum(axis=1, keepdims=True)
+        sizes = -np.sort(-np.abs(self._residuals(X, scores)), axis=1)
+        median = np.take_along_axis(sizes, known // 2, axis=1) * (known >= FEWEST_COLUMNS)
+        return np.maximum(median / np.minimum(inflation, MOST_INFLATION) / WILD_MEDIAN, 1) ** -2
 
-        The scores are those of Student t residuals, by reweighted least squares. A wild cell can drag them
-        to a false optimum, so they start from both the raw and the clipped row.
+    def _robust_scores(self, X: Rows, clipped: Rows) -> Float[np.ndarray, "n k"]:
+        """Those of Student t residuals, by reweighted least squares.
+
+        A wild cell can drag them to a false optimum, so they start from both the raw and the clipped row.
         """
         model = FactorModel(self.loadings, self.deviation**2, self.mean)
         scores = model.scores(X)
@@ -75,11 +96,7 @@ class Guard(NamedTuple):
             first, second = (self._reweighted(model, X[redo], model.scores(x[redo])) for x in (X, clipped))
             better = self._loss(X[redo], first) < self._loss(X[redo], second)
             scores[redo] = np.where(better[:, None], first, second)
-        return self.mean + scores @ self.loadings, DEVIATIONS * self.deviation * self._inflation(scores)
-
-    def _inflation(self, scores: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "n 1"]:
-        """The loadings' errors grow with the scores."""
-        return np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
+        return scores
 
     def _residuals(self, X: Rows, scores: Float[np.ndarray, "n k"]) -> Rows:
         return np.nan_to_num(X - self.mean - scores @ self.loadings) / self.deviation

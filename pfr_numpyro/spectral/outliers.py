@@ -22,6 +22,8 @@ ROW_DEVIATIONS, LEAST_DISTANCE = 4.0, 1.5
 MOST_ALIKE, LEAST_COSINE, MOST_SIZE = 3, 0.5, 5.0
 # Large scores excuse residuals up to this many times the usual, and a row up to this many times the usual size.
 MOST_INFLATION, GROSS_SIZE = 2.0, 15.0
+# A column singles rows out if they hold this share of its variance.
+LEAST_SHARE = 0.7
 LARGEST = 1e12
 
 type Table = Float[np.ndarray, "n p"]
@@ -132,3 +134,22 @@ def _borne_out(deviations: Table, cells: Bool[np.ndarray, "n p"], y: ByRow) -> B
                 far & (foretold * y[suspect] > 0) & (np.abs(foretold) < 5 * np.abs(y[suspect]))
             )
     return borne_out
+
+
+def gross_responses(y: ByRow) -> Bool[np.ndarray, " n"]:
+    return gross_values(y[:, None] - np.nanmedian(y))[:, 0]
+
+
+def unexplained(suspects: Bool[np.ndarray, " n"], X: Table, y: ByRow) -> Bool[np.ndarray, " n"]:
+    """The ``suspects`` among the responses, less any two or more that one column singles out."""
+    left, deviations, signs = suspects.copy(), centered(X), np.sign(np.nan_to_num(y - np.nanmedian(y)))
+    if suspects.sum() < 2 or not X.size:
+        return left
+    # For each column and side, the suspects that lie beyond all the other rows.
+    for side in (deviations, -deviations):
+        beyond = side[suspects] > side[~suspects].max(axis=0, initial=0)
+        for sign in (-1, 1):
+            members = beyond & (signs[suspects] == sign)[:, None]
+            share = (members * side[suspects] ** 2).sum(axis=0) / np.maximum((side**2).sum(axis=0), 1e-300)
+            left[suspects] &= ~members[:, (members.sum(axis=0) > 1) & (share > LEAST_SHARE)].any(axis=1)
+    return left

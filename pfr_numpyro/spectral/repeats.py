@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.special import binom
 from scipy.stats import false_discovery_control
 from sklearn.neighbors import NearestNeighbors
 
@@ -11,61 +12,100 @@ from pfr_numpyro.spectral.components import fill_gaps
 from pfr_numpyro.spectral.gross_values import robust_units
 from pfr_numpyro.spectral.rank import centered, principal_scores
 
+FEWEST_ROWS, FEWEST_COLUMNS, FEWEST_LEVELS = 6, 4, 8
 MOST_SCANS = 40
 MOST_DAMPED = 10
 CLIP = 6.0
-# Repeats are at most this share as far apart as the next row is. Where y is seldom tied, and most rows' ties
-# are their nearest neighbours, the second is enough.
+# Repeats are at most this share as far apart as the next row is. Where y has many levels, and the rows of most
+# tied levels are one another's nearest, the second is enough.
 CLEAR_RATIO, LEAST_RATIO = 0.7, 0.9
 FALSE_DISCOVERY_RATE = 0.02
+# Once this share of the tied rows are repeats, so are the rest within this many times their median distance.
+COMMON_SHARE, REACH = 0.25, 1.25
 ROUNDING = 1e-6
+
+type ByNeighbour = Bool[np.ndarray, "n m"]
 
 
 def find_repeats(
     X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"]
 ) -> Int[np.ndarray, " n"]:
-    """A number for each row's sample. Repeats share a group, and their responses are equal or NaN.
+    """A number for each row's sample. Repeats share a group, and their responses are equal or NaN."""
+    samples = _closest_repeats(X, y, groups)
+    _, first, sample = np.unique(samples, return_index=True, return_inverse=True)
+    if len(first) == len(y):
+        return samples
+    # Copies of one scan are closer still than the other scans, which therefore take a second search.
+    responses = np.full(len(first), np.nan)
+    np.fmax.at(responses, sample, y)
+    return _closest_repeats(X[first], responses, groups[first])[sample]
 
-    A row's nearest neighbours are its repeats if they are far closer than the next. Among points that are
-    scattered in d dimensions, a ratio of distances under r has the chance r^d. That and the chance of the tie
-    in y are judged over all rows by the procedure of Benjamini and Hochberg (1995).
-    """
-    n, (units, _) = len(y), robust_units(X)
+
+def _closest_repeats(
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"]
+) -> Int[np.ndarray, " n"]:
+    n, unlabelled = len(y), np.isnan(y)
     _, level, counts = np.unique(y, return_inverse=True, return_counts=True)
-    unlabelled = np.isnan(y)
-    if n < 6 or not units.shape[1] or not (unlabelled.any() or counts.max() > 1):
+    if n < FEWEST_ROWS or not (unlabelled.any() or counts.max() > 1):
         return np.arange(n)
-    units = np.clip(units, -CLIP, CLIP)
-    damped = min(MOST_DAMPED, n // 8, units.shape[1] // 2, n if len(counts) <= 2 else len(counts) // 2)
+    units = np.clip(robust_units(X)[0], -CLIP, CLIP)
+    if not (p := units.shape[1]):
+        return np.arange(n)
+    levels = len(counts) - int(unlabelled.any())
+    damped = min(MOST_DAMPED, n // 8, p // 2, n if levels <= 2 else levels // 2)
     search = NearestNeighbors(n_neighbors=min(MOST_SCANS, n // 2), algorithm="brute")
     distances, nearest = search.fit(_damp_factors(fill_gaps(units, MOST_DAMPED), damped)).kneighbors()
-    identical = distances <= ROUNDING * np.sqrt(units.shape[1])
+
+    together = groups[nearest] == groups[:, None]
+    equal = together & (level[nearest] == level[:, None]) & ~unlabelled[:, None]
+    ties = np.where(unlabelled, 0, counts[level] - 1)
+    copies = equal & (distances <= ROUNDING * np.sqrt(p))
+    # Copies are plain if they are nearly all the ties, and y has too many values for that to be chance.
+    linked = copies & (copies.sum() >= 0.9 * ties.sum()) & (ties.mean() < 0.1 * n)
     # Among a few discrete columns, rows coincide by chance. So no distance counts as less than one step.
     distances = np.maximum(distances, max(_least_step(units), ROUNDING))
+    unknown = together & (unlabelled[nearest] | unlabelled[:, None])
+    if p < FEWEST_COLUMNS:
+        equal, unknown = copies, unknown & (distances <= ROUNDING)
+    near = _far_closer(distances, equal, unknown, ties, p, levels)
+    if near.any() and (near & equal).any(axis=1).sum() >= COMMON_SHARE * (ties > 0).sum():
+        near |= equal & (distances <= REACH * np.median(distances[near]))
 
-    tied = (level[nearest] == level[:, None]) | unlabelled[nearest] | unlabelled[:, None]
-    tied = np.logical_and.accumulate(tied & (groups[nearest] == groups[:, None]), axis=1)
-    ratios = np.where(tied[:, :-1], distances[:, :-1] / distances[:, 1:], 1)
-    # Copies of one scan are closer still than the other scans, so the last clear gap counts.
-    clear = ratios <= CLEAR_RATIO
-    last_clear = ratios.shape[1] - 1 - clear[:, ::-1].argmax(axis=1)
-    last = np.where(clear.any(axis=1), last_clear, ratios.argmin(axis=1))
-    linked = np.arange(nearest.shape[1]) <= last[:, None]
-    ratio = np.where(linked[:, :-1], ratios, 1).min(axis=1)
-
-    tie_chance = np.where(unlabelled | unlabelled[nearest[:, 0]], 1, (counts[level] - 1) / (n - 1))
-    dimension = _dimension(distances, np.where(ratio <= CLEAR_RATIO, last + 1, 0), units.shape[1])
-    chance = tie_chance * np.where(ratio <= CLEAR_RATIO, ratio**dimension, 1)
-    chance = np.where(ratio <= LEAST_RATIO, chance, 1)
-    linked &= (false_discovery_control(chance) <= FALSE_DISCOVERY_RATE)[:, None]
-    if _ties_are_copies(identical, level[nearest] == level[:, None], counts[level] * ~unlabelled):
-        linked |= identical & (level[nearest] == level[:, None]) & (groups[nearest] == groups[:, None])
-    rows, places = np.nonzero(linked)
+    rows, places = np.nonzero(linked | near)
     samples = connected_components(coo_array((np.ones(len(rows)), (rows, nearest[rows, places])), (n, n)))[1]
     # An unlabelled row may have joined rows whose responses differ.
     pairs = np.unique(np.column_stack([samples, level])[~unlabelled], axis=0)
     mixed = np.bincount(pairs[:, 0], minlength=n)[samples] > 1
     return np.unique(np.column_stack([samples, level * mixed]), axis=0, return_inverse=True)[1]
+
+
+def _far_closer(
+    distances: Float[np.ndarray, "n m"],
+    equal: ByNeighbour,
+    unknown: ByNeighbour,
+    ties: Int[np.ndarray, " n"],
+    p: int,
+    levels: int,
+) -> ByNeighbour:
+    """Each row's first few neighbours, if their y is ``equal`` or ``unknown`` and the next is far further off.
+
+    Among points that are scattered in d dimensions, a ratio of distances under r has the chance r^d. That and
+    the chance of the tie in y are judged over all rows by the procedure of Benjamini and Hochberg (1995).
+    """
+    n, counts = len(ties), np.arange(1, distances.shape[1])
+    possible = np.logical_and.accumulate(equal | unknown, axis=1)[:, :-1]
+    ratios = np.where(possible, distances[:, :-1] / distances[:, 1:], 1)
+    clear = ratios <= CLEAR_RATIO
+    dimension = _dimension(distances, clear.any(axis=1) * (ratios.argmin(axis=1) + 1), p)
+    chances = np.where(equal[:, 0], ties / (n - 1), 1)[:, None] * ratios**dimension
+    chances = np.where(clear, chances, 1)
+    whole = (np.cumsum(equal, axis=1)[:, :-1] == counts) & (counts == ties[:, None]) & (ratios <= LEAST_RATIO)
+    if levels < FEWEST_LEVELS or whole.sum() < (ties > 0).sum() / 2:
+        whole &= clear
+    chances = np.where(whole, np.minimum(chances, 1 / binom(n - 1, counts)), chances)
+    found = false_discovery_control(chances.min(axis=1)) <= FALSE_DISCOVERY_RATE
+    count = found * (chances.argmin(axis=1) + 1)
+    return np.arange(distances.shape[1]) < count[:, None]
 
 
 def _damp_factors(X: Float[np.ndarray, "n p"], count: int) -> Float[np.ndarray, "n r"]:
@@ -93,13 +133,3 @@ def _dimension(distances: Float[np.ndarray, "n m"], skipped: Int[np.ndarray, " n
     rows = np.arange(len(distances))
     growth = np.log(distances[rows, last] / distances[rows, first]).sum()
     return float(np.clip(np.log((last + 1) / (first + 1)).sum() / max(growth, ROUNDING), 1, most))
-
-
-def _ties_are_copies(
-    identical: Bool[np.ndarray, "n m"], tied: Bool[np.ndarray, "n m"], sharing: Int[np.ndarray, " n"]
-) -> bool:
-    """Whether nearly all ties in y are between identical rows, and y takes too many values to tie by chance."""
-    ties, n = np.maximum(sharing - 1, 0).sum(), len(sharing)
-    return bool(
-        (identical & tied & (sharing[:, None] > 0)).sum() >= 0.9 * ties > 0 and ties < 0.1 * n * (n - 1)
-    )

@@ -16,6 +16,7 @@ from jaxtyping import Float
 from pfr_numpyro.core.scales import STRAWDERMAN_BERGER, ScalePrior
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.collapsed import Factorization, System
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.regression.prior import RegressionPrior
 
@@ -31,7 +32,7 @@ class Likelihood:
     # Which latent variables it has, and so which of the two draws below it needs.
     has_latent_y: ClassVar[bool] = False
     has_precisions: ClassVar[bool] = False
-    # Whether some responses are wrong. That takes a latent response, and the three methods on errors below.
+    # Whether some responses are wrong. That takes a latent response, and the methods on errors below.
     has_errors: ClassVar[bool] = False
     # The measures of noise that the data identify, and that a fit therefore reports.
     noise_sites: ClassVar[tuple[str, ...]] = ("sigma", "residual_sd")
@@ -56,8 +57,11 @@ class Likelihood:
         """That of each encoded response, if it is wrong."""
         raise NotImplementedError
 
+    def error_prior(self, X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> ErrorPrior:
+        return ErrorPrior.even(len(y))
+
     def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:
-        """The NumPyro statement of y as it was recorded."""
+        """The NumPyro statement of y as it was recorded, where each row is wrong at its ``rate``."""
         raise NotImplementedError
 
     def is_mistaken(self, y: Array, latent_y: Array) -> Array:

@@ -7,9 +7,12 @@ runs as if there were no errors. Those of the flags and their rate are in ``wron
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
+from jaxtyping import Float
 
+from pfr_numpyro.regression.error_prior import ErrorPrior, read_error_prior
 from pfr_numpyro.regression.likelihoods.normal import Normal
 from pfr_numpyro.regression.likelihoods.probit import Probit
 
@@ -25,10 +28,13 @@ class ContaminatedNormal(Normal):
     def log_error_density(self, y: Array) -> Array:
         return -jnp.log(jnp.pi * ERROR_SCALE * (1 + (y / ERROR_SCALE) ** 2))
 
+    def error_prior(self, X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> ErrorPrior:
+        return read_error_prior(X, y)
+
     def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:
         import numpyro.distributions as dist
 
-        mixing = dist.Categorical(jnp.broadcast_to(jnp.stack([1 - rate, rate]), (*mean.shape, 2)))
+        mixing = dist.Categorical(jnp.stack([1 - rate, rate], axis=-1))
         wrong = dist.Cauchy(jnp.zeros_like(mean), ERROR_SCALE)
         return dist.MixtureGeneral(mixing, [self.distribution(mean, sd), wrong])
 
