@@ -13,6 +13,7 @@ from pfr_numpyro import RegressionPrior, models
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import with_stream
 from pfr_numpyro.regression.coefficients import with_fixed_grams
+from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.state import Data, ResponseData, factor_target, integrate_scores
 from pfr_numpyro.regression.variants import sampler_type
@@ -33,7 +34,10 @@ def wrap(owner, name, faulty):
 
 @dataclass(frozen=True)
 class Problem:
-    """With ``weighted``, row 1 has no response, the last row is padding, and no two weights are alike."""
+    """With ``weighted``, row 1 has no response, the last row is padding, and no two weights are alike.
+
+    With ``robust``, errors are common, and the first row has a suspicion of its own.
+    """
 
     family: str = "default"
     n: int = 5
@@ -44,6 +48,8 @@ class Problem:
     kind: str = "continuous"
     gaps: bool = False
     weighted: bool = True
+    robust: bool = False
+    n_groups: int = 0
     faults: dict = field(default_factory=dict)
 
     sparse = False
@@ -62,6 +68,7 @@ class Problem:
         return Invariance(self.simulate, self.sweep, self.statistics, self.faults)
 
     def sampler(self, k, **options):
+        options |= {"robust": self.robust, "n_groups": self.n_groups}
         return sampler_type(self.prior, self.sparse).build(self.prior, self.kind, self.p, k, **options)
 
     @property
@@ -73,32 +80,52 @@ class Problem:
         return x_weights, np.resize([3.0, 0.0, 0.3, 1.0], self.n) * (x_weights > 0)
 
     def sample_sites(self, key, model, **settings):
-        """The model's sites with their rows rescaled by the weights, y's mean, and what is observed."""
+        """The model's sites, y's mean, and what is observed. y is drawn here, since it has its own weights."""
         model_key, y_key = jax.random.split(key)
         n, p, rng = self.n, self.p, np.random.default_rng(0)
         covariates, offset = rng.normal(size=(n, 1)), rng.normal(size=n)
         settings |= {"prior": self.prior, "noise_floor": self.floor, "binary": self.kind == "binary"}
+        x_weights, y_weights = self.weights
+        groups, errors = (
+            np.arange(n) % max(self.n_groups, 1),
+            ErrorPrior(jnp.array(0.25), 0.5 * jnp.eye(n)[0]),
+        )
+        settings |= {
+            "robust": self.robust,
+            "expected_error_rate": 0.25,
+            "groups": groups if self.n_groups else None,
+        }
+        settings["weights"] = np.where(x_weights > 0, x_weights, 1)
         model = partial(model, self.template, None, self.k, offset, covariates=covariates, **settings)
         with handlers.trace() as trace:
-            fit = handlers.uncondition(handlers.seed(model, model_key))()
+            handlers.uncondition(handlers.seed(model, model_key))()
         sites = {name: site["value"] for name, site in trace.items() if site["type"] == "sample"}
 
-        x_weights, y_weights = self.weights
-        x_sd, y_sd = (np.where(each > 0, each, 1) ** -0.5 for each in self.weights)
-        sites["X"] = jnp.where(
-            x_weights[:, None] > 0, fit.x_mean + (sites["X"] - fit.x_mean) * x_sd[:, None], JUNK
-        )
-        if self.k:
-            sites["scores"] = sites["scores"] * x_sd[:, None]
+        sites["X"] = jnp.where(x_weights[:, None] > 0, sites["X"], JUNK)
         mean, likelihood = handlers.substitute(model, sites)().mean, self.sampler(self.k).likelihood
-        y = likelihood.encode(likelihood.distribution(mean, sites["sigma"] * y_sd).sample(y_key))
+        sd = sites["sigma"] * np.where(y_weights > 0, y_weights, 1) ** -0.5
+        if likelihood.has_errors:
+            y = likelihood.distribution_with_errors(
+                mean, sd, errors.probabilities(sites["error_rate"])
+            ).sample(y_key)
+        else:
+            y = likelihood.distribution(mean, sd).sample(y_key)
+        y = likelihood.encode(y)
 
         gaps = (np.eye(n, p, dtype=bool) | np.eye(n, p, 1, dtype=bool)) & self.gaps
         factors = FactorData(
             jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k
         )
         y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
-        response = ResponseData(y, y_weights, np.column_stack([np.ones(n), covariates]), offset, {})
+        response = ResponseData(
+            y,
+            y_weights,
+            np.column_stack([np.ones(n), covariates]),
+            1.0 * (groups[:, None] == np.arange(self.n_groups)),
+            offset,
+            errors,
+            {},
+        )
         return sites, mean, jax.tree.map(jnp.asarray, Data(factors, response))
 
     def simulate(self, key):
@@ -171,7 +198,7 @@ class Problem:
             "first x_residuals": x_residuals[0],
         }
         for term, (values, scale, local) in zip(sampler.terms, response.terms, strict=True):
-            used = slice(k if term.on_scores else None)
+            used = slice(k if term.source == "scores" else None)
             if term.scale_prior is not None:
                 result[term.scale_site] = jnp.log(scale)
             if values[used].size:
@@ -183,6 +210,14 @@ class Problem:
             result["local scale by column size"] = result["direct_local_scale"] * jnp.log(X[:-1].std(0))
         if response.latent_y is not None:
             result["latent_y"] = response.latent_y * y_roots
+        if response.errors is not None:
+            flags = response.errors.flags
+            result |= {
+                "error_rate": jnp.log(response.errors.rate),
+                "flags": flags * np.arange(1, self.n + 1) / self.n,
+                "flags by rate": flags.sum() * jnp.log(response.errors.rate),
+                "flags by residual": (flags - 0.5) * y_residuals**2,
+            }
         if response.precisions is not None:
             result["precisions"] = jnp.log(response.precisions) * (y_roots > 0)
         if k:

@@ -6,16 +6,13 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import pytest
-from jax.scipy.special import ndtr
 from numpyro import handlers
 from numpyro.infer import Predictive
 
-from pfr_numpyro import GibbsWithinHMC, PartialFactorClassifier, load, models
-from pfr_numpyro.regression.likelihoods import LIKELIHOODS, Probit
+from pfr_numpyro import GibbsWithinHMC, load, models
+from pfr_numpyro.regression.likelihoods import LIKELIHOODS
 from pfr_numpyro.regression.terms import ADDED_TERMS
 from tests.kernel_support import run
 from tests.regression_problems import Problem
@@ -38,35 +35,12 @@ class WeightedSlopes(EXAMPLES["Slopes"]):
         return 1 / np.nanstd(np.diff(X), axis=0)
 
 
-class WrongLabels(Probit):
-    """Each label is flipped with probability 0.1."""
-
-    name = "wrong_labels"
-
-    def distribution(self, mean, sd):
-        return dist.Bernoulli(0.1 + 0.8 * ndtr(mean / sd))
-
-    def log_density(self, y, mean, variance):
-        return jnp.log(0.1 + 0.8 * ndtr(y * mean / jnp.sqrt(variance)))
-
-    def draw_latent_y(self, stream, y, mean, sd):
-        agrees = ndtr(y * mean / sd)
-        right = stream.uniform(len(y)) < 0.9 * agrees / (0.1 + 0.8 * agrees)
-        return super().draw_latent_y(stream, jnp.where(right, y, -y), mean, sd)
-
-    def move_collapsed(self, stream, system, factorization, y):
-        return super().move_collapsed(stream, system, factorization, jnp.sign(system.design.response))
-
-    def log_class_probabilities(self, latent):
-        return np.log(0.1 + 0.8 * np.exp(super().log_class_probabilities(latent)))
-
-
 @pytest.fixture
 def listed(request):
     ADDED_TERMS.append(getattr(request, "param", EXAMPLES["Slopes"]))
-    LIKELIHOODS.extend([EXAMPLES["StudentT"](), WrongLabels()])
+    LIKELIHOODS.append(EXAMPLES["StudentT"]())
     yield
-    del ADDED_TERMS[-1], LIKELIHOODS[-2:]
+    del ADDED_TERMS[-1], LIKELIHOODS[-1]
 
 
 READING_FROM_X = pytest.mark.parametrize("listed", [WeightedSlopes], indirect=True)
@@ -78,7 +52,7 @@ def error(predicted):
 
 def test_the_estimator_uses_both_and_its_file_remembers_the_likelihood(request, tmp_path):
     fit = partial(short_fit, X, y, n_factors=1, standardize=False, num_warmup=300, num_samples=300)
-    (plain := fit()).save(tmp_path / "plain.nc")
+    (plain := fit(robust=False)).save(tmp_path / "plain.nc")
     request.getfixturevalue("listed")
     (extended := fit()).save(tmp_path / "extended.nc")
     assert error(extended.predict(ALL_X[30:])) < error(plain.predict(ALL_X[30:])) / 2
@@ -96,16 +70,9 @@ def test_the_estimator_uses_both_and_its_file_remembers_the_likelihood(request, 
         load(tmp_path / "extended.nc")
 
 
-@pytest.mark.slow
-def test_the_classifier_predicts_with_the_listed_likelihood(listed):
-    model = short_fit(X, X[:, 0] > 0, estimator=PartialFactorClassifier, n_factors=1)
-    far_out = model.predict_proba(np.outer([-20, 20], np.ones(20)))[:, 1]
-    assert 0.1 <= far_out[0] < 0.2 and 0.8 < far_out[1] <= 0.9
-
-
 @READING_FROM_X
 def test_the_kernel_samples_the_new_sites_by_gibbs_steps(listed):
-    model = partial(models.partial_factor, n_factors=1)
+    model = partial(models.partial_factor, n_factors=1, robust=True)
     steps = GibbsWithinHMC(model).steps(X, y)
     assert list(steps) == ["Gibbs"] and {"slopes", "slopes_scale"} <= set(steps["Gibbs"])
     draws = run(model, X, y, warmup=300, draws=300).get_samples()
@@ -117,32 +84,27 @@ def test_the_kernel_samples_the_new_sites_by_gibbs_steps(listed):
 
 def test_the_published_prior_takes_neither(listed):
     with handlers.seed(rng_seed=0), handlers.trace() as trace:
-        jax.eval_shape(lambda: models.partial_factor(X, y, 1, prior="paper"))
+        jax.eval_shape(lambda: models.partial_factor(X, y, 1, prior="paper", robust=True))
     assert "slopes" not in trace and "StudentT" not in type(trace["y"]["fn"]).__name__
 
 
 def test_the_marginal_form_refuses_a_likelihood_with_precisions(listed):
     with pytest.raises(ValueError, match="student_t noise the scores cannot be integrated out"):
-        models.partial_factor(X, y, 1, marginal=True)
+        models.partial_factor(X, y, 1, marginal=True, robust=True)
 
 
 @pytest.mark.slow
 @READING_FROM_X
 def test_the_sweep_stays_exact(listed):
-    drift = Problem(floor=0.5).invariance.drift()
+    drift = Problem(floor=0.5, robust=True).invariance.drift()
     assert {"slopes", "slopes_scale", "precisions"} <= set(drift.z)
     drift.assert_exact()
 
 
 @pytest.mark.slow
-def test_the_sweep_stays_exact_with_wrong_labels(listed):
-    Problem(floor=0.5, kind="binary").invariance.drift(problems=25_000).assert_exact()
-
-
-@pytest.mark.slow
 def test_the_kernel_stays_exact(listed):
     def model(data):
-        models.partial_factor(data["X"], data["y"], 1, effect() * COLUMN, **FLOORED)
+        models.partial_factor(data["X"], data["y"], 1, effect() * COLUMN, robust=True, **FLOORED)
 
     drift = invariance(model, GAPPED).drift(problems=25_000)
     assert "slopes" in drift.z

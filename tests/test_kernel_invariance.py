@@ -93,6 +93,12 @@ def offset_of_a_sparse_model(data):
     models.sparse_partial_factor(data["X"], data["y"], 2, effect() * COLUMN, prior=DEFAULT, noise_floor=0.3)
 
 
+def offset_with_errors_groups_and_weights(data):
+    rows = {"groups": [0, 1, 1, 0], "weights": [0.3, 1, 1, 2], "suspicion": [0, 0, 0.5, 0]}
+    settings = {"robust": True, "expected_error_rate": 0.25, **rows, **FLOORED}
+    models.partial_factor(data["X"], data["y"], 1, effect() * COLUMN, **settings)
+
+
 def mean_and_hyperparameter_of_a_covariance(data):
     shift = numpyro.deterministic("X shift", effect() * COLUMN[:, None])
     rho = numpyro.sample("users' rho", dist.Beta(2, 2))
@@ -155,6 +161,7 @@ CASES = {
     "depending: all of sharded": partial(
         terms_on_every_site, models.divide_and_conquer, X_ALONE, rho="learn", prior=COVARIANCE
     ),
+    "feeding: offset of a robust fit": lambda: (offset_with_errors_groups_and_weights, GAPPED),
     "feeding: offset of sparse": lambda: (offset_of_a_sparse_model, GAPPED),
     "depending: counts on the mean": lambda: (counts_on_the_mean, COUNTS),
     "depending: all of dense": partial(terms_on_every_site, models.partial_factor, GAPPED, **FLOORED),

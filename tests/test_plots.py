@@ -38,7 +38,7 @@ NEW = TABLE[N:].copy()
 NEW.iloc[3, 5] += 100
 NEW.iloc[0, 7] = np.nan
 
-FOR_REGRESSIONS = ["coefficients", "predictions"]
+FOR_REGRESSIONS = ["coefficients", "predictions", "training_outliers"]
 FOR_ALL = ["correlations", "loadings", "outliers", "ranks", "scores", "trace", "variance_explained"]
 APPLICABLE = {
     "regressor": FOR_ALL + FOR_REGRESSIONS,

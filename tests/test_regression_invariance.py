@@ -7,7 +7,7 @@ import pytest
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import with_stream
-from pfr_numpyro.regression import coefficients, factors, rows
+from pfr_numpyro.regression import coefficients, factors, rows, wrong_responses
 from pfr_numpyro.regression.paper import PaperSampler
 from pfr_numpyro.regression.terms import horseshoe
 from tests.invariance import Drift, Invariance
@@ -44,19 +44,34 @@ def psi_ignores_direct_effects(on, update, sampler, stream, state, data, clock):
     )
 
 
+def scan_forgets_the_offset(on, scan, likelihood, stream, system, *arguments):
+    design = system.design._replace(offset=system.design.offset * ~on)
+    return scan(likelihood, stream, system._replace(design=design), *arguments)
+
+
+def rate_ignores_the_flags(on, update, stream, errors, data, clock):
+    return errors._replace(rate=update(stream, errors._replace(flags=errors.flags & ~on), data, clock).rate)
+
+
 DEFAULT_FAULTS = {
+    "the scan for errors forgets the offset": wrap(
+        wrong_responses, "scan_collapsed", scan_forgets_the_offset
+    ),
+    "the rate of errors ignores the flags": wrap(wrong_responses, "update_rate", rate_ignores_the_flags),
     "relocation ignores y": wrap(horseshoe, "relocate_scales", relocation_ignores_y),
     "the cached Gram matrix is wrong": wrap(coefficients, "build_system", cached_gram_is_wrong),
     "loadings ignore X's weights": wrap(factors, "score_statistics", loadings_ignore_weights),
     "scores ignore y's weights": wrap(rows, "condition_on_y", scores_ignore_weights_of_y),
 }
 PROBLEMS = {
-    "default, with a cached Gram matrix": Problem(floor=0.8, spare_factors=1, faults=DEFAULT_FAULTS),
+    "default, with a cached Gram matrix": Problem(
+        floor=0.8, spare_factors=1, robust=True, n_groups=2, faults=DEFAULT_FAULTS
+    ),
     "paper": Problem("paper"),
 }
 LONGER = {
-    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3),
-    "horseshoe, tall, with gaps": Problem(n=14, p=2, k=0, gaps=True),
+    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3, robust=True, n_groups=2),
+    "horseshoe, tall, with gaps": Problem(n=16, p=2, k=0, gaps=True, robust=True, n_groups=2),
     "paper probit, tall, with gaps, unit weights": Problem(
         "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False
     ),

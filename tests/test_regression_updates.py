@@ -144,7 +144,7 @@ def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():
 
 def test_a_scale_on_its_bound_keeps_a_usable_factorization():
     design = collapsed.WeightedDesign(
-        *jnp.zeros((2, 3, 0)), jnp.ones((3, 1)), jnp.arange(3.0), jnp.zeros(3), 3
+        *jnp.zeros((2, 3, 0)), jnp.ones((3, 1)), jnp.zeros((3, 0)), jnp.arange(3.0), jnp.zeros(3), 3
     )
     arguments = (
         collapsed.System(design, [], 1.0),

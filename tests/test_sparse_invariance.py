@@ -33,12 +33,12 @@ class SparseProblem(Problem):
         )
         state = with_stream(self.sampler(self.k).from_sites, latent_key, sites, data, mean)
         del sites["y"]
-        return (sites, state.response.latent_y), data
+        return (sites, state.response.latent_y, state.response.errors), data
 
     def state(self, chain, data):
-        (sites, latent_y), mean = chain, jnp.zeros(self.n)
+        (sites, latent_y, errors), mean = chain, jnp.zeros(self.n)
         state = self.sampler(self.k).from_sites(Stream(), sites, data, mean)
-        return state._replace(response=state.response._replace(latent_y=latent_y))
+        return state._replace(response=state.response._replace(latent_y=latent_y, errors=errors))
 
     def sweep(self, key, chain, data):
         sampler = self.sampler(self.k)
@@ -47,7 +47,7 @@ class SparseProblem(Problem):
             state = run_steps(stream, sampler.steps, self.state(chain, data), data, Clock(0, 0))
             sites = sampler.to_sites(state, ()) | sampler.draw_sites(stream, state)
             sites["X"] = state.factors.predictors(data.factors)
-            return {name: sites[name] for name in chain[0]}, state.response.latent_y
+            return {name: sites[name] for name in chain[0]}, state.response.latent_y, state.response.errors
 
         return self.unless_extreme(with_stream(update, key), chain, data)
 
@@ -94,10 +94,12 @@ FAULTS = {
         "together",
     ),
 }
-DEFAULT = SparseProblem(p=5, k=3, floor=0.5, faults={name: plant for name, (plant, *_) in FAULTS.items()})
+DEFAULT = SparseProblem(
+    p=5, k=3, floor=0.5, robust=True, n_groups=2, faults={name: plant for name, (plant, *_) in FAULTS.items()}
+)
 OTHERS = {
-    "paper": SparseProblem("paper", expected=1.0),
-    "default probit with gaps": SparseProblem(p=4, kind="binary", gaps=True, expected=1.5),
+    "paper": SparseProblem("paper", expected=1.0, n_groups=2),
+    "default probit with gaps": SparseProblem(p=4, kind="binary", gaps=True, expected=1.5, robust=True),
     "paper probit, tall, with gaps, unit weights": SparseProblem(
         "paper", n=16, p=2, k=1, kind="binary", gaps=True, floor=0.8, weighted=False
     ),
