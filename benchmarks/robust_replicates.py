@@ -31,7 +31,7 @@ def measure(seed, p, scans, share, noise):
     )
     model = PartialFactorRegressor(random_state=seed, **ONE_CHAIN).fit(rows, y[sample])
     averaged = pd.DataFrame(rows).groupby(sample).mean().to_numpy()
-    by_hand = PartialFactorRegressor(robust=False, random_state=seed, **ONE_CHAIN).fit(averaged, y[:SAMPLES])
+    by_hand = PartialFactorRegressor(random_state=seed, **ONE_CHAIN).fit(averaged, y[:SAMPLES])
     (low, high), truth = model.predict_interval(new).T, y[SAMPLES:]
     return {
         "coverage": np.mean((low <= truth) & (truth <= high)),

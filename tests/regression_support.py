@@ -20,11 +20,11 @@ def problem(seed=0, new_rows=200):
     return X[:N], y[:N], X[N:], y[N:]
 
 
-def short_fit(X, y, estimator=PartialFactorRegressor, **settings):
+def short_fit(X, y, estimator=PartialFactorRegressor, groups=None, **settings):
     """A fit too short to converge, for tests of anything but the posterior."""
     settings = {"num_warmup": 50, "num_samples": 50, "num_chains": 2, "random_state": 0} | settings
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return estimator(**settings).fit(X, y)
+        return estimator(**settings).fit(X, y, *([] if groups is None else [groups]))
 
 
 def z_scores(first, second):

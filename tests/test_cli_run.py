@@ -354,3 +354,28 @@ def test_a_sparse_fit_writes_its_selection_and_a_later_dense_one_removes_it():
     assert set(record()["files"]) <= set(make_plan(config, read_samples(config)).result_names())
     pfr("run config.toml --overwrite --set estimator.sparse=false --set estimator.n_factors=3")
     assert not Path("out/selection.csv").exists()
+
+
+def test_a_run_reports_its_odd_rows_and_keeps_unnamed_repeats_out_of_the_folds():
+    spoiled = pd.concat([TABLE, TABLE[:8].rename(lambda name: f"{name}b")])
+    spoiled.loc["s10", "b"], spoiled.loc["s11", "y"] = -999, 999
+    spoiled.to_csv("data.csv")
+    configure(evaluation={"folds": 2, "baselines": False})
+    printed = pfr("run config.toml").output
+    assert "rows averaged as repeats: 16; wild cells made gaps: 1; responses taken as wrong: 1" in printed
+    samples, folds = table("out/samples.csv"), table("out/held_out.csv")["fold"]
+    assert samples.index[samples["outlier"]].tolist() == ["s10", "s11"]
+    assert samples.loc["s10", "wild_columns"] == '["b"]' and samples.loc["s03b", "first_repeat"] == "s03"
+    assert folds[:8].tolist() == folds[-8:].tolist()
+
+    (1000 * TABLE).to_csv("raw.csv")
+    assert "24 of 24 rows are unlike the training rows" in pfr("predict out/model.nc raw.csv").output
+
+
+@pytest.mark.parametrize("keys", [{"id": "sample"}, {"groups": "sample"}], ids=str)
+def test_repeated_ids_or_a_groups_column_reach_the_fit(keys):
+    """These scans are too unlike for a fit to find."""
+    pd.concat([TABLE, TABLE.assign(b=TABLE["c"], d=TABLE["e"])]).to_csv("data.csv")
+    configure(data=keys, estimator=SHORT | {"robust": False})
+    pfr("run config.toml")
+    assert (table("out/samples.csv")["n_repeats"] == 2).all()

@@ -44,9 +44,8 @@ def psi_ignores_direct_effects(on, update, sampler, stream, state, data, clock):
     )
 
 
-def scan_forgets_the_offset(on, scan, likelihood, stream, system, *arguments):
-    design = system.design._replace(offset=system.design.offset * ~on)
-    return scan(likelihood, stream, system._replace(design=design), *arguments)
+def scan_ignores_weights(on, scan, *arguments):
+    return scan(*arguments[:-1], jnp.where(on, arguments[-1] > 0, arguments[-1]))
 
 
 def rate_ignores_the_flags(on, update, stream, errors, data, clock):
@@ -54,9 +53,7 @@ def rate_ignores_the_flags(on, update, stream, errors, data, clock):
 
 
 DEFAULT_FAULTS = {
-    "the scan for errors forgets the offset": wrap(
-        wrong_responses, "scan_collapsed", scan_forgets_the_offset
-    ),
+    "the scan for errors ignores the weights": wrap(wrong_responses, "scan_collapsed", scan_ignores_weights),
     "the rate of errors ignores the flags": wrap(wrong_responses, "update_rate", rate_ignores_the_flags),
     "relocation ignores y": wrap(horseshoe, "relocate_scales", relocation_ignores_y),
     "the cached Gram matrix is wrong": wrap(coefficients, "build_system", cached_gram_is_wrong),

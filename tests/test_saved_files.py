@@ -26,9 +26,16 @@ KINDS = {
 }
 
 
+WILD = NEW.assign(b=-999.0)
+
+
 def answers(model):
     found = {name: getattr(model, name)(NEW) for name in METHODS if hasattr(model, name)}
     found |= {name: getattr(model, name) for name in ATTRIBUTES if hasattr(model, name)}
+    if hasattr(model, "coef_"):
+        found["wild"] = getattr(model, "predict_interval", getattr(model, "predict_proba", None))(WILD)
+    if "training" in model.idata_.children:
+        found["training"] = model.training_outliers().select_dtypes(["number", "bool"]).astype(float)
     return {
         name: np.asarray(value).tolist() for name, value in (found | {"sd": model.summary()["sd"]}).items()
     }
@@ -43,6 +50,14 @@ def test_a_released_file_gives_its_answers(kind, version):
         np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+def test_a_file_of_format_1_is_a_plain_unguarded_fit():
+    model = load(FOLDER / "regressor_1.nc")
+    assert model.robust is False
+    np.testing.assert_allclose(model.predict(WILD), WILD @ model.coef_ + model.intercept_)
+    with pytest.raises(ValueError, match="format 1"):
+        model.training_outliers()
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(0)
@@ -51,5 +66,7 @@ if __name__ == "__main__":
         path = FOLDER / f"{kind}_{FORMAT_VERSION}.nc"
         if not path.exists():
             y = X["a"] + rng.normal(size=30)
-            model.fit(X, y > 0 if "classifier" in kind else y).save(path)
+            rows, spoiled = [*range(30), 0], X.assign(c=X["c"].mask(X.index == 3, -999))
+            table, y = (X, y) if kind == "covariance" else (spoiled.iloc[rows], y.iloc[rows])
+            model.fit(table, y > 0 if "classifier" in kind else y).save(path)
             path.with_suffix(".json").write_text(json.dumps(answers(model)) + "\n")

@@ -158,7 +158,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         require_room(n, p + n_groups, self.num_chains, self.n_factors)
 
         error_prior = likelihoods_for(self._response_kind)[-1].error_prior(predictors, response.values)
-        error_prior = error_prior.doubting(~samples.ordinary)
+        covariates = design.standardized(samples.values, design.is_covariate)
+        error_prior = error_prior.doubting(~samples.ordinary).trusting_pivots(covariates, response.values)
         if robust and not error_prior.rate:
             # No likelihood can tell errors from this y's own tail, so only values far beyond it are left out.
             gross = unexplained(gross_responses(response.values), predictors, response.values)
@@ -174,7 +175,6 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if n_factors and not (prior.noise_floor or prior.min_noise):
             rank.refuse_improper(ordinary, n_factors, table.labels[design.is_predictor].tolist())
 
-        covariates = design.standardized(samples.values, design.is_covariate)
         floor = rank.noise_floor(ordinary, n_factors, prior.noise_floor, prior.min_noise)
         y, seed = (
             np.clip((response.values - response.center) / response.scale, -LARGEST, LARGEST),

@@ -14,7 +14,7 @@ from pfr_numpyro.estimators.regression_samples import Samples
 WRONG_PROBABILITY = 0.5
 
 
-def training_group(samples: Samples, wrong: Float[np.ndarray, " n"], rows: pd.Index) -> xr.Dataset:
+def training_group(samples: Samples, wrong: Float[np.ndarray, " sample"], rows: pd.Index) -> xr.Dataset:
     """``wrong`` is the probability that each sample's response is wrong."""
     by_sample = {
         "first_row": samples.first_rows,

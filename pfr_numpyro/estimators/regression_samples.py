@@ -17,7 +17,7 @@ from pfr_numpyro.spectral.repeats import find_repeats
 # share of the groups' pairs of rows are not tied.
 CHANCE_SHARE = 0.1
 
-type Codes = Int[np.ndarray, " row"]
+type Codes = Int[np.ndarray, " n"]
 
 
 class Samples(NamedTuple):
@@ -26,24 +26,24 @@ class Samples(NamedTuple):
     ``groups`` has a 0/1 column for each group with a random effect.
     """
 
-    values: Float[np.ndarray, "n feature"]
-    y: Float[np.ndarray, " n"]
-    groups: Float[np.ndarray, "n g"]
-    distance: Float[np.ndarray, " n"]
-    weights: Float[np.ndarray, " n"]
+    values: Float[np.ndarray, "sample feature"]
+    y: Float[np.ndarray, " sample"]
+    groups: Float[np.ndarray, "sample g"]
+    distance: Float[np.ndarray, " sample"]
+    weights: Float[np.ndarray, " sample"]
     of_row: Codes
-    gross_cells: Bool[np.ndarray, "row feature"]
+    gross_cells: Bool[np.ndarray, "n feature"]
 
     @property
-    def first_rows(self) -> Int[np.ndarray, " n"]:
+    def first_rows(self) -> Int[np.ndarray, " sample"]:
         return np.unique(self.of_row, return_index=True)[1]
 
     @property
-    def ordinary(self) -> Bool[np.ndarray, " n"]:
+    def ordinary(self) -> Bool[np.ndarray, " sample"]:
         return self.weights == 1
 
     def scan_variance(
-        self, rows: Float[np.ndarray, "row feature"], coef: Float[np.ndarray, " feature"]
+        self, rows: Float[np.ndarray, "n feature"], coef: Float[np.ndarray, " feature"]
     ) -> float:
         """What one scan's noise adds to the variance of a prediction, beyond that of the averaged samples."""
         counts = np.bincount(self.of_row)
@@ -64,8 +64,8 @@ def read_groups(groups: Any, table: Table) -> Codes | None:
 
 
 def gather_samples(
-    rows: Float[np.ndarray, "row feature"],
-    y: Float[np.ndarray, " row"],
+    rows: Float[np.ndarray, "n feature"],
+    y: Float[np.ndarray, " n"],
     groups: Codes | None,
     screened: Bool[np.ndarray, " feature"],
     robust: bool,
@@ -95,7 +95,7 @@ def gather_samples(
 
 
 def _sample_of_each_row(
-    X: Float[np.ndarray, "row p"], y: Float[np.ndarray, " row"], groups: Codes | None, robust: bool
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Codes | None, robust: bool
 ) -> Codes:
     if groups is not None and _ties_mark_repeats(y, groups):
         # A scan without a response belongs to its group's sample, if that has just one.
@@ -109,7 +109,7 @@ def _sample_of_each_row(
     return find_repeats(X, y, np.zeros(len(y), int) if groups is None else groups)
 
 
-def _ties_mark_repeats(y: Float[np.ndarray, " row"], groups: Codes) -> bool:
+def _ties_mark_repeats(y: Float[np.ndarray, " n"], groups: Codes) -> bool:
     """Whether a group's rows with equal responses are one sample. In a batch of two classes they are not."""
 
     def pairs(*keys: np.ndarray) -> int:
@@ -123,7 +123,7 @@ def _ties_mark_repeats(y: Float[np.ndarray, " row"], groups: Codes) -> bool:
     return between > 0 and (pairs(y) - tied_within) / between < CHANCE_SHARE * tied_within / within
 
 
-def _average(rows: Float[np.ndarray, "row feature"], of_row: Codes) -> Float[np.ndarray, "n feature"]:
+def _average(rows: Float[np.ndarray, "n feature"], of_row: Codes) -> Float[np.ndarray, "sample feature"]:
     """Each sample's mean over the rows that have the cell."""
     if of_row.max() + 1 == len(rows):
         return rows

@@ -254,6 +254,8 @@ def _read_error_prior(block: Block, likelihood: Likelihood, rate: Any, suspicion
             raise ValueError(
                 "y is too short, or too nearly constant, to tell errors in it. Use robust=False."
             )
+        if not (is_traced(y) or is_traced(design := block.inputs["design"])):
+            prior = prior.trusting_pivots(design[:, 1:], y)
         return np.append(*prior)
 
     values = block.fact("error_prior", read)

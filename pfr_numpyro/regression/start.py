@@ -82,7 +82,7 @@ def start_response(spec: Specification, data: Data, rng: np.random.Generator) ->
     if spec.likelihood.has_errors:
         # Wild responses that started as right would inflate σ or draw in a spiky column, and so stay hidden.
         prior = data.response.error_prior
-        flags = (np.asarray(prior.suspicion) > 0) & (np.asarray(data.response.weights) >= 1)
+        flags = (np.asarray(prior.suspicion) > prior.rate) & (np.asarray(data.response.weights) >= 1)
         latent_y, errors = y * ~flags, Errors._make([flags, prior.rate, np.True_])
     precisions = np.ones(len(y)) if spec.likelihood.has_precisions else None
     return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions, errors])

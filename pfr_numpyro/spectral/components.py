@@ -1,4 +1,4 @@
-"""Principal components as a quick factor model, and what it makes of rows that it has not seen."""
+"""Principal components as a quick factor model or regression, and what they make of unseen rows."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,11 @@ from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.factor_model import FactorModel
 from pfr_numpyro.spectral.rank import centered, noise_floor, principal_scores, residual_scale
+from pfr_numpyro.spectral.screening import unit_columns
 
 FILLING_ROUNDS = 4
+SCREENED_COLUMNS = 10
+PENALTIES = np.geomspace(1e-7, 1, 15)
 
 
 def fit_components(
@@ -55,3 +58,14 @@ def held_out_models(
     folds = np.arange(len(X)) % n_folds
     for fold in np.unique(folds):
         yield folds == fold, fit_components(X[(folds != fold) & fitted], n_factors, units, floor)
+
+
+def held_out_ridge(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+    """Each y from the other rows: the mean of ridge regressions on all columns, and on those that follow y best."""
+    units, y, predictions = unit_columns(centered(X)), y - y.mean(), []
+    for columns in (units, units[:, np.argsort(-np.abs(y @ units))[:SCREENED_COLUMNS]]):
+        vectors, singular = principal_scores(columns)
+        shares = singular[:, None] ** 2 / (singular[:, None] ** 2 + PENALTIES * singular[0] ** 2)
+        errors = (y[:, None] - vectors * (y @ vectors) @ shares) / (1 - 1 / len(y) - vectors**2 @ shares)
+        predictions.append(y - errors[:, np.argmin((errors**2).sum(axis=0))])
+    return np.mean(predictions, axis=0)

@@ -55,7 +55,7 @@ def gross_values(deviations: Table) -> Bool[np.ndarray, "n p"]:
     return np.abs(deviations) >= np.where(beyond, top, np.inf).min(axis=0)
 
 
-def robust_units(X: Table) -> tuple[Table, Bool[np.ndarray, " p"]]:
+def robust_units(X: Table) -> tuple[Float[np.ndarray, "n usable"], Bool[np.ndarray, " p"]]:
     """Deviations from the medians, over their winsorised root mean square, and which columns have one.
 
     The others vary in a few rows at most, and are left out.

@@ -72,7 +72,7 @@ class Guard(NamedTuple):
             moved = np.clip(shrunk, np.minimum(low, expected - reach), np.maximum(high, expected + reach))
             gross = np.abs(shrunk - moved) > GROSS_RANGES * (high - low)
             guarded = X.copy() if guarded is X else guarded
-            guarded[part] = np.where(gross, np.clip(expected, low, high), moved)
+            guarded[part] = np.where(gross, expected, moved)
         return guarded
 
     def _kept_share(

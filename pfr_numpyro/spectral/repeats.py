@@ -9,7 +9,7 @@ from scipy.stats import false_discovery_control
 from sklearn.neighbors import NearestNeighbors
 
 from pfr_numpyro.spectral.components import fill_gaps
-from pfr_numpyro.spectral.gross_values import robust_units
+from pfr_numpyro.spectral.gross_values import gross_values, robust_units
 from pfr_numpyro.spectral.rank import centered, principal_scores
 
 FEWEST_ROWS, FEWEST_COLUMNS, FEWEST_LEVELS = 6, 4, 8
@@ -48,7 +48,8 @@ def _closest_repeats(
     _, level, counts = np.unique(y, return_inverse=True, return_counts=True)
     if n < FEWEST_ROWS or not (unlabelled.any() or counts.max() > 1):
         return np.arange(n)
-    units = np.clip(robust_units(X)[0], -CLIP, CLIP)
+    units = robust_units(X)[0]
+    units = np.where(gross_values(units), np.nan, np.clip(units, -CLIP, CLIP))
     if not (p := units.shape[1]):
         return np.arange(n)
     levels = len(counts) - int(unlabelled.any())

@@ -58,6 +58,7 @@ class Likelihood:
         raise NotImplementedError
 
     def error_prior(self, X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> ErrorPrior:
+        """As read from the data. y may be encoded or not, and has NaN for a row without a response."""
         return ErrorPrior.even(len(y))
 
     def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:

@@ -18,6 +18,7 @@ from pfr_numpyro.regression.likelihoods.probit import Probit
 
 # Of a wrong value of a standardised y. Cauchy tails take in a swap and a lost decimal point alike.
 ERROR_SCALE = 2.0
+ERRORS_BY_SMALLER_CLASS = 0.1
 
 
 class ContaminatedNormal(Normal):
@@ -47,6 +48,11 @@ class ContaminatedProbit(Probit):
 
     def log_error_density(self, y: Array) -> Array:
         return jnp.full_like(y, -jnp.log(2))
+
+    def error_prior(self, X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> ErrorPrior:
+        """Errors are rare beside the smaller class, which must not pass for errors in the larger."""
+        share = np.mean(y[~np.isnan(y)] > 0)
+        return ErrorPrior.even(len(y), ERRORS_BY_SMALLER_CLASS * np.minimum(share, 1 - share))
 
     def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:
         import numpyro.distributions as dist
