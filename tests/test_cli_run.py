@@ -130,11 +130,19 @@ def test_each_response_gets_its_own_folder():
     assert first.corr(second) < -0.99
 
 
+def as_predicted(columns):
+    return (
+        table("out/samples.csv")
+        .drop(columns="outlier")
+        .rename(columns={"unlike_the_others": "outlier"})[columns]
+    )
+
+
 def test_predict_finds_columns_by_name_in_any_format():
     pfr("run config.toml")
     TABLE.iloc[:5, :0:-1].assign(note="x").reset_index().to_excel("new.xlsx", index=False)
     answers = table(io.StringIO(pfr("predict out/model.nc new.xlsx").stdout))
-    pd.testing.assert_frame_equal(answers, table("out/samples.csv").iloc[:5, 1:])
+    pd.testing.assert_frame_equal(answers, as_predicted(answers.columns)[:5])
     pfr("predict out/model.nc data.csv -o wide.csv --set report.interval=0.99")
     assert (table("wide.csv")["upper"][:5] > answers["upper"]).all()
     assert "exists" in pfr("predict out/model.nc data.csv -o wide.csv", code=2).stderr
@@ -237,7 +245,7 @@ def test_the_classifier_runs_with_text_covariates_and_gaps():
     assert table("out/evaluation.csv")["brier"].iloc[0] == pytest.approx(np.mean(errors**2))
     data[data["batch"] == "B"].to_csv("new.csv")
     answers = table(io.StringIO(pfr("predict out/model.nc new.csv").stdout))
-    pd.testing.assert_frame_equal(answers, table("out/samples.csv").iloc[1::2, 1:])
+    pd.testing.assert_frame_equal(answers, as_predicted(answers.columns)[1::2])
     data.assign(batch="C").to_csv("new.csv")
     assert "the fit saw 'A', 'B'" in pfr("predict out/model.nc new.csv", code=2).stderr
 

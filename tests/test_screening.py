@@ -149,7 +149,9 @@ HONEST = {
 @pytest.mark.parametrize("kind", HONEST)
 def test_honest_tables_have_at_most_one_row_in_fifty_named(kind):
     found = [screen(HONEST[kind](np.random.default_rng(seed))) for seed in range(10)]
-    assert np.mean([each.cells.any(axis=1) | (each.weights < 1) for each in found]) <= 0.02
+    assert (
+        np.mean([each.cells.any(axis=1) | (each.weights < 1) | each.carries_factor for each in found]) <= 0.02
+    )
 
 
 def test_a_large_value_stays_if_y_or_the_factors_bear_it_out():
@@ -160,6 +162,14 @@ def test_a_large_value_stays_if_y_or_the_factors_bear_it_out():
     loadings = rng.normal(size=80)
     found = screen(np.outer(np.append(10, rng.normal(size=49)), loadings) + 0.3 * rng.normal(size=(50, 80)))
     assert not found.cells.any() and (found.weights == 1).all()
+
+
+def test_a_row_that_carries_a_factor_is_named_though_another_is_like_it():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(60, 3)) * [1, 0.5, 0.01]
+    scores[:2, 2] = 0.3
+    found = screen(scores @ rng.normal(size=(3, 100)) + 0.01 * rng.normal(size=(60, 100)))
+    assert np.flatnonzero(found.carries_factor | (found.weights < 1)).tolist() == [0, 1]
 
 
 def test_the_prior_on_errors_follows_the_tail_of_y():

@@ -20,6 +20,7 @@ def training_group(samples: Samples, wrong: Float[np.ndarray, " sample"], rows: 
         "first_row": samples.first_rows,
         "distance": samples.distance,
         "weight": samples.weights,
+        "carries_factor": samples.carries_factor,
         "wrong_probability": np.where(np.isnan(samples.y), np.nan, wrong),
     }
     variables = {name: ("row", values[samples.of_row]) for name, values in by_sample.items()}
@@ -45,6 +46,7 @@ def training_table(group: xr.Dataset, columns: pd.Index) -> pd.DataFrame:
         "wild cells made gaps": cells.any(axis=1),
         "wild row weighted down": weight < 1,
         "response taken as wrong": wrong > WRONG_PROBABILITY,
+        "carries a factor, kept": group["carries_factor"].values,
     }
     found = np.column_stack([*findings.values()])
     table = {
@@ -55,6 +57,7 @@ def training_table(group: xr.Dataset, columns: pd.Index) -> pd.DataFrame:
         "wild_columns": labels_by_row(cells, columns),
         "distance": group["distance"].values,
         "weight": weight,
+        "carries_factor": group["carries_factor"].values,
         "wrong_probability": wrong,
     }
     return pd.DataFrame(table, index=rows)
@@ -75,4 +78,5 @@ def count_findings(table: pd.DataFrame) -> dict[str, int]:
         "wild cells made gaps": int(table["wild_columns"].map(len).sum()),
         "wild rows weighted down": int((table["weight"] < 1).sum()),
         "responses taken as wrong": int((table["wrong_probability"] > WRONG_PROBABILITY).sum()),
+        "rows that carry a factor": int(table["carries_factor"].sum()),
     }

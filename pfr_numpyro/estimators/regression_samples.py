@@ -31,6 +31,7 @@ class Samples(NamedTuple):
     groups: Float[np.ndarray, "sample g"]
     distance: Float[np.ndarray, " sample"]
     weights: Float[np.ndarray, " sample"]
+    carries_factor: Bool[np.ndarray, " sample"]
     of_row: Codes
     gross_cells: Bool[np.ndarray, "n feature"]
 
@@ -91,7 +92,9 @@ def gather_samples(
         seen = np.unique(of_sample[labelled])
         if 1 < len(seen) < labelled.sum():
             indicators = 1.0 * (of_sample[:, None] == seen)
-    return Samples(values, sample_y, indicators, found.distance, found.weights, of_row, gross_cells)
+    return Samples(
+        values, sample_y, indicators, found.distance, found.weights, found.carries_factor, of_row, gross_cells
+    )
 
 
 def _sample_of_each_row(

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pfr_numpyro.estimators.covariance import FactorCovariance
+from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.plots.canvas import (
     ACCENT,
     BESIDE,
@@ -111,14 +112,12 @@ def outliers(model: Fitted, X: Any, *, prob: float = 0.99, ax: Axes | None = Non
     return figure
 
 
-def training_outliers(model: Fitted, *, ax: Axes | None = None) -> Figure:
+def training_outliers(model: PartialFactorEstimator, *, ax: Axes | None = None) -> Figure:
     """Each training row's distance from the factors, against the probability that its response is wrong.
 
     The rows that ``training_outliers()`` names are coloured by what the fit did, and the oddest are labelled.
     """
-    require_fitted(model)
-    if isinstance(model, FactorCovariance):
-        raise TypeError("This plot is for a regressor or a classifier.")
+    require_fitted(model, regression=True)
     found = model.training_outliers()
     x, y = found["distance"].fillna(1).to_numpy(), found["wrong_probability"].fillna(0).to_numpy()
     codes, actions = pd.factorize(found["action"].replace("", "left as it is"), sort=True)

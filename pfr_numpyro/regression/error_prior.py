@@ -53,7 +53,7 @@ class ErrorPrior(NamedTuple):
         pivots = leverage > np.where(self.suspicion > self.rate, SOLE_LEVERAGE, PAIR_LEVERAGE)
         return self._replace(suspicion=np.where(pivots, TRUSTED, self.suspicion))
 
-    def probabilities(self, rate: Any) -> Float[Any, " n"]:
+    def probabilities(self, rate: Any) -> Float[Any, "*draw n"]:
         """Each row's, given the learned rate."""
         return self.suspicion + (self.suspicion == 0) * rate
 

@@ -78,11 +78,13 @@ class Guard(NamedTuple):
     def _kept_share(
         self, X: Rows, scores: Float[np.ndarray, "n k"], inflation: np.ndarray
     ) -> Float[np.ndarray, "n 1"]:
-        """One, unless most of a row's cells are far from its factors. Then it says ever less, and is shrunk."""
+        """One, unless a row is both far out along the factors and, in most cells, far off them."""
         known = (~np.isnan(X)).sum(axis=1, keepdims=True)
         sizes = -np.sort(-np.abs(self._residuals(X, scores)), axis=1)
         median = np.take_along_axis(sizes, known // 2, axis=1) * (known >= FEWEST_COLUMNS)
-        return np.maximum(median / np.minimum(inflation, MOST_INFLATION) / WILD_MEDIAN, 1) ** -2
+        off = median / np.minimum(inflation, MOST_INFLATION) / WILD_MEDIAN
+        out = np.linalg.norm(scores, axis=1, keepdims=True) / (np.sqrt(scores.shape[1]) + DEVIATIONS)
+        return np.maximum(np.minimum(off, out) if scores.size else off, 1) ** -2
 
     def _robust_scores(self, X: Rows, clipped: Rows) -> Float[np.ndarray, "n k"]:
         """Those of Student t residuals, by reweighted least squares.

@@ -24,6 +24,8 @@ MOST_ALIKE, LEAST_COSINE, MOST_SIZE = 3, 0.5, 5.0
 MOST_INFLATION, GROSS_SIZE = 2.0, 15.0
 # A column singles rows out if they hold this share of its variance.
 LEAST_SHARE = 0.7
+# A row carries a factor if its scores are this many times the usual length, and its size is not.
+CARRIER_LENGTH = 5.0
 LARGEST = 1e12
 
 type Table = Float[np.ndarray, "n p"]
@@ -33,35 +35,41 @@ type ByRow = Float[np.ndarray, " n"]
 class Screen(NamedTuple):
     """``distance`` is the size of a row's residuals from the other rows' factors, over the median row's.
 
-    A wild row has a weight under one, which brings it down to the size of an ordinary row.
+    A wild row has a weight under one, which brings it down to the size of an ordinary row. A row that
+    ``carries_factor`` is far out along a direction in which few others vary, and otherwise ordinary.
     """
 
     cells: Bool[np.ndarray, "n p"]
     distance: ByRow
     weights: ByRow
+    carries_factor: Bool[np.ndarray, " n"]
 
     @classmethod
     def blank(cls, n: int, p: int) -> "Screen":
-        return cls(np.zeros((n, p), bool), np.full(n, np.nan), np.ones(n))
+        return cls(np.zeros((n, p), bool), np.full(n, np.nan), np.ones(n), np.zeros(n, bool))
 
 
 def screen(X: Table, y: ByRow | None = None) -> Screen:
     """A cell is gross if it is far beyond its column's others, and neither the row's factors nor y explain it."""
     (n, p), deviations = X.shape, X - column_medians(X)
-    (_, distance, weights), suspects = Screen.blank(n, p), gross_values(deviations)
+    (_, distance, weights, carriers), suspects = Screen.blank(n, p), gross_values(deviations)
     units, usable = robust_units(X)
     units, explained = np.clip(units, -LARGEST, LARGEST), np.zeros((n, p), bool)
     if n >= FEWEST_VALUES and units.shape[1] >= FEWEST_COLUMNS:
         whole = suspects[:, usable].sum(axis=1, keepdims=True) > max(MOST_GROSS_CELLS * units.shape[1], 1)
-        distance, weights, expected = _screen_rows(np.where(suspects[:, usable] & ~whole, np.nan, units))
+        distance, weights, carriers, expected = _screen_rows(
+            np.where(suspects[:, usable] & ~whole, np.nan, units)
+        )
         explained[:, usable] = np.abs(units - expected) < np.abs(units) / 2
         suspects = gross_values(deviations * np.sqrt(weights)[:, None])
     cells = suspects & ~explained
-    return Screen(cells if y is None else cells & ~_borne_out(deviations, cells, y), distance, weights)
+    return Screen(
+        cells if y is None else cells & ~_borne_out(deviations, cells, y), distance, weights, carriers
+    )
 
 
-def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Table]:
-    """Each row's distance and weight, and what the other rows' factors make of its cells."""
+def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Bool[np.ndarray, " n"], Table]:
+    """The rows' fields of a ``Screen``, and what the other rows' factors make of its cells."""
     n, size = len(X), _relative(_sizes(X))
     # No row may start with more than about twice the usual pull.
     pulled = X / np.maximum(size / 2, 1)[:, None]
@@ -70,9 +78,15 @@ def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Table]:
     # The first fits go without the largest rows, and those whose leverage shows that they carry a factor.
     leverage = (principal_scores(centered(pulled))[0][:, :n_factors] ** 2).sum(axis=1)
     ranks = (-np.array([leverage, size])).argsort().argsort().min(axis=0)
-    residuals, _, _ = _held_out(X, pulled, n_factors, ranks >= min(max(MOST_ALIKE, n // 12), n // 5))
+    residuals, _, lengths = _held_out(X, pulled, n_factors, ranks >= min(max(MOST_ALIKE, n // 12), n // 5))
+    distance, lengths = _relative(_sizes(residuals)), _relative(lengths)
+    carriers = (
+        _beyond(lengths)
+        & (lengths > np.maximum(CARRIER_LENGTH, LEAST_DISTANCE * size))
+        & (distance > LEAST_DISTANCE)
+    )
 
-    odd = _beyond(_relative(_sizes(residuals)))
+    odd = _beyond(distance)
     directions = np.nan_to_num(residuals[odd])
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     alike = (directions @ directions.T > LEAST_COSINE).sum(axis=1)
@@ -80,11 +94,8 @@ def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Table]:
     residuals, expected, lengths = _held_out(X, pulled, n_factors, ~odd)
     distance = _relative(_sizes(residuals))
     wild = (odd & _beyond(distance)) | (_beyond(size) & (size > GROSS_SIZE))
-    return (
-        distance,
-        np.where(wild, np.maximum.reduce([distance, size, _relative(lengths)]) ** -2, 1),
-        expected,
-    )
+    excess = np.maximum.reduce([distance, size, _relative(lengths)])
+    return distance, np.where(wild, excess, 1) ** -2.0, carriers & ~wild, expected
 
 
 def _held_out(
