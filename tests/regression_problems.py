@@ -50,6 +50,7 @@ class Problem:
     weighted: bool = True
     robust: bool = False
     n_groups: int = 0
+    collapses_groups: bool = True
     faults: dict = field(default_factory=dict)
 
     sparse = False
@@ -68,7 +69,11 @@ class Problem:
         return Invariance(self.simulate, self.sweep, self.statistics, self.faults)
 
     def sampler(self, k, **options):
-        options |= {"robust": self.robust, "n_groups": self.n_groups}
+        options |= {
+            "robust": self.robust,
+            "n_groups": self.n_groups,
+            "collapses_groups": self.collapses_groups,
+        }
         return sampler_type(self.prior, self.sparse).build(self.prior, self.kind, self.p, k, **options)
 
     @property
@@ -80,7 +85,7 @@ class Problem:
         return x_weights, np.resize([3.0, 0.0, 0.3, 1.0], self.n) * (x_weights > 0)
 
     def sample_sites(self, key, model, **settings):
-        """The model's sites, y's mean, and what is observed. y is drawn here, since it has its own weights."""
+        """The model's sites, y's mean, and what is observed. y is drawn here, with weights of its own."""
         model_key, y_key = jax.random.split(key)
         n, p, rng = self.n, self.p, np.random.default_rng(0)
         covariates, offset = rng.normal(size=(n, 1)), rng.normal(size=n)
@@ -121,7 +126,7 @@ class Problem:
             y,
             y_weights,
             np.column_stack([np.ones(n), covariates]),
-            1.0 * (groups[:, None] == np.arange(self.n_groups)),
+            groups if self.n_groups else None,
             offset,
             errors,
             {},

@@ -68,7 +68,9 @@ PROBLEMS = {
 }
 LONGER = {
     "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3, robust=True, n_groups=2),
-    "horseshoe, tall, with gaps": Problem(n=16, p=2, k=0, gaps=True, robust=True, n_groups=2),
+    "horseshoe, tall, with gaps": Problem(
+        n=16, p=2, k=0, gaps=True, robust=True, n_groups=5, collapses_groups=False
+    ),
     "paper probit, tall, with gaps, unit weights": Problem(
         "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False
     ),

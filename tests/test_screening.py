@@ -1,4 +1,4 @@
-"""What is read from a table before sampling: repeats, gross cells, wild rows, the prior on errors, the guard."""
+"""What is read before sampling: repeats, gross cells, wild rows, the prior on errors, and the guard."""
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,9 @@ def test_scans_are_found_in_any_order_and_units(seed, scans, share, noise, class
     assert repeats(rows, (y > 0 if classes else y)[sample]) == partition(sample)
 
 
-@pytest.mark.parametrize("flaw", ["gaps", "a wild cell", "baselines", "copies of scans", "y on one scan"])
+@pytest.mark.parametrize(
+    "flaw", ["gaps", "a wild cell", "baselines", "copies of scans", "y on one scan", "own readings of y"]
+)
 def test_scans_are_found_in_an_untidy_table(flaw):
     X, y = table(rng := np.random.default_rng(0), n=25, noise=0.1)
     sample = np.repeat(np.arange(25), 3)
@@ -55,6 +57,8 @@ def test_scans_are_found_in_an_untidy_table(flaw):
     elif flaw == "copies of scans":
         chosen = rng.integers(0, 75, 75)
         rows, y, sample = rows[chosen], y[chosen], sample[chosen]
+    elif flaw == "own readings of y":
+        y += 0.05 * rng.normal(size=75)
     else:
         y[np.arange(75) % 3 > 0] = np.nan
     assert repeats(rows, y) == partition(sample)
@@ -89,18 +93,30 @@ def test_a_named_groups_rows_are_averaged_if_their_responses_agree():
     X, found = samples([1, 2, 1, np.nan, 3, np.nan, np.nan], [0, 1, 0, 1, 2, 3, 3])
     np.testing.assert_allclose(found.values, pd.DataFrame(X).groupby(np.array([0, 1, 0, 1, 2, 3, 3])).mean())
     np.testing.assert_array_equal(found.y, [1, 2, 3, np.nan])
-    assert found.groups.shape[1] == 0
+    assert found.groups is None
 
 
 def test_a_subjects_visits_share_an_effect_and_each_visits_scans_are_averaged():
     _, found = samples(np.repeat(np.arange(12), 2), np.repeat(np.arange(4), 6))
     assert partition(found.of_row) == partition(np.repeat(np.arange(12), 2))
-    np.testing.assert_array_equal(found.groups, np.repeat(np.eye(4), 3, axis=0))
+    np.testing.assert_array_equal(found.groups, np.repeat(np.arange(4), 3))
 
 
-def test_a_batch_keeps_its_samples_of_one_class_apart():
-    _, found = samples(np.append(np.arange(30) % 2, np.ones(10)), np.repeat(np.arange(4), 10), robust=True)
-    assert found.groups.shape == (40, 4)
+@pytest.mark.parametrize("y", [np.append(np.arange(70) % 2, np.ones(10)), np.arange(80) % 41 == 0])
+def test_a_batch_keeps_its_samples_of_one_class_apart(y):
+    _, found = samples(y, batches := np.repeat(np.arange(8), 10), robust=True)
+    np.testing.assert_array_equal(found.groups, batches)
+
+
+@pytest.mark.parametrize("error", [1e-15, 0.05])
+def test_named_scans_with_their_own_readings_of_y_are_averaged_without_a_wild_one(error):
+    X, y = table(rng := np.random.default_rng(0), n=20)
+    rows, sample = np.repeat(X, 3, axis=0), np.repeat(np.arange(20), 3)
+    rows[4] *= 10
+    found = gather_samples(rows, y[sample] + error * rng.normal(size=60), sample, np.ones(80, bool), True)
+    assert found.groups is None and np.flatnonzero(found.gross_cells.any(axis=1)).tolist() == [4]
+    np.testing.assert_allclose(found.values, X, atol=1e-12)
+    np.testing.assert_allclose(found.y, y, atol=3 * error)
 
 
 def test_one_scans_gross_cell_leaves_the_others_mean():
@@ -132,6 +148,33 @@ def test_rows_that_are_wild_alike_lose_their_weight(seed, count, change):
     assert (
         np.abs(X * np.sqrt(found.weights)[:, None])[:count].mean(axis=1) < 2 * np.abs(X[count:]).mean()
     ).all()
+
+
+@pytest.mark.parametrize(
+    ("n", "values"), [(100, [30, 100, 350]), (100, [-999] * 30), (17, [-999, 500, 90]), (8, [-999])]
+)
+def test_gross_cells_are_found_as_a_ladder_or_a_code_and_though_y_has_the_code_too(n, values):
+    X, y = table(np.random.default_rng(0), n=n)
+    X[:, 0] = y + X[:, 1] / 10
+    X[: len(values), 0], y[0] = values, values[0]
+    assert np.flatnonzero(screen(X, y).cells[:, 0]).tolist() == [*range(len(values))]
+
+
+def test_an_on_off_marker_stays_if_y_depends_on_it():
+    X, y = table(rng := np.random.default_rng(0), n=100)
+    on = np.arange(100) < 8
+    X[:, 5] = on + 0.01 * rng.normal(size=100)
+    assert not screen(X, y + 4 * on).cells.any() and not screen(X, 2.0 * on - 1).cells.any()
+
+
+@QUICK
+@given(SEEDS)
+def test_the_screen_ignores_the_order_of_rows_and_the_order_and_units_of_columns(seed):
+    X, y = table(rng := np.random.default_rng(seed))
+    X, rows, columns = np.exp(X / X.std(axis=0)), rng.permutation(50), rng.permutation(80)
+    first, second = screen(X, y), screen(X[rows][:, columns] * rng.lognormal(0, 3, 80) + 5, y[rows])
+    np.testing.assert_array_equal(second.cells, first.cells[rows][:, columns])
+    np.testing.assert_allclose(second.weights, first.weights[rows], rtol=1e-4)
 
 
 HONEST = {

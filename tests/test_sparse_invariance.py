@@ -99,9 +99,11 @@ DEFAULT = SparseProblem(
 )
 OTHERS = {
     "paper": SparseProblem("paper", expected=1.0, n_groups=2),
-    "default probit with gaps": SparseProblem(p=4, kind="binary", gaps=True, expected=1.5, robust=True),
+    "default probit with gaps": SparseProblem(
+        p=4, kind="binary", gaps=True, expected=1.5, robust=True, n_groups=2, collapses_groups=False
+    ),
     "paper probit, tall, with gaps, unit weights": SparseProblem(
-        "paper", n=16, p=2, k=1, kind="binary", gaps=True, floor=0.8, weighted=False
+        "paper", n=16, p=2, k=1, kind="binary", gaps=True, floor=0.8, weighted=False, n_groups=2
     ),
 }
 

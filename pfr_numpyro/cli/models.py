@@ -31,7 +31,7 @@ def json_lists(column: pd.Series) -> list[str]:
 
 
 def with_training_outliers(described: pd.DataFrame, found: pd.DataFrame) -> pd.DataFrame:
-    """A regression's description of its own training rows, with what the fit found in place of the guard's."""
+    """A regression's description of its training rows, with what the fit found in place of the guard's."""
     found = found.assign(wild_columns=json_lists(found["wild_columns"])).set_axis(described.index)
     end = list(described.columns).index("wild_columns")
     first = described.iloc[:, :end].rename(columns={"outlier": "unlike_the_others"})

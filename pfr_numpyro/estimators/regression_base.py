@@ -31,6 +31,7 @@ from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.regression.coefficients import with_fixed_grams
 from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_stored
+from pfr_numpyro.regression.groups import collapsing_pays
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.start import prepare_data
@@ -135,8 +136,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         samples = gather_samples(table.values, response.values, groups, screened, robust)
         if (labelled := ~np.isnan(samples.y)).sum() < MIN_ROWS:
             raise ValueError(
-                f"The {y.count()} rows with a response are repeats of {labelled.sum()} sample(s), and a fit needs "
-                f"at least {MIN_ROWS}. If they are separate samples, pass robust=False and no groups."
+                f"The {y.count()} rows with a response are repeats of {labelled.sum()} sample(s), and a "
+                f"fit needs {MIN_ROWS}. If they are separate samples, pass robust=False and no groups."
             )
         design = plan_design(samples.values, named, self.standardize, labelled, samples.ordinary)
         gross = robust & gross_responses(samples.y)
@@ -152,10 +153,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         table, samples, design, response = self._read_samples(X, y, groups, robust)
         predictors, n_groups = (
             np.clip(design.predictors(samples.values), -LARGEST, LARGEST),
-            samples.groups.shape[1],
+            0 if samples.groups is None else int(samples.groups.max()) + 1,
         )
         ordinary, (n, p) = predictors[samples.ordinary], predictors.shape
-        require_room(n, p + n_groups, self.num_chains, self.n_factors)
 
         error_prior = likelihoods_for(self._response_kind)[-1].error_prior(predictors, response.values)
         covariates = design.standardized(samples.values, design.is_covariate)
@@ -169,6 +169,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         else:
             capacity = n_factors = min(self.n_factors, rank.most_factors(*ordinary.shape))
         options: dict[str, Any] = {"expected": self.expected_direct_effects, "n_groups": n_groups}
+        options["collapses_groups"] = collapsing_pays(n, p + capacity + covariates.shape[1] + 1, n_groups)
+        require_room(n, p + n_groups * options["collapses_groups"], self.num_chains, self.n_factors)
         sampler = variant.build(
             prior, self._response_kind, p, capacity, robust=robust and error_prior.rate > 0, **options
         )
@@ -273,7 +275,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
 
     def training_outliers(self) -> pd.DataFrame:
-        """For each training row: whether it is an ``outlier``, what is odd about it, and the fit's ``action``."""
+        """For each training row: whether it is an ``outlier``, what is odd, and the fit's ``action``."""
         check_is_fitted(self)
         if "training" not in self.idata_.children:
             raise ValueError(

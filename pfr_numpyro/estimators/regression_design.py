@@ -100,7 +100,7 @@ def read_column(values: Any, table: Table, name: str) -> pd.Series:
     elif isinstance(values, list | tuple):
         values = np.array(values, dtype=object)
     if not isinstance(values, pd.Series):
-        values = pd.Series(column_or_1d(np.asarray(values), input_name=name, warn=True)).infer_objects()
+        values = pd.Series(column_or_1d(np.asarray(values), warn=True)).infer_objects()
     if len(values) != len(table.values):
         raise ValueError(
             f"X and {name} have inconsistent numbers of samples: {len(table.values)} and {len(values)}."

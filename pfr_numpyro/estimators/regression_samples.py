@@ -9,13 +9,19 @@ from scipy.sparse import csr_array
 
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.regression_design import read_column
-from pfr_numpyro.spectral.gross_values import column_medians
-from pfr_numpyro.spectral.outliers import Screen, screen
+from pfr_numpyro.spectral.gross_values import column_medians, robust_units
+from pfr_numpyro.spectral.outliers import FEWEST_COLUMNS, Screen, screen
 from pfr_numpyro.spectral.repeats import find_repeats
 
-# Ties in y within named groups mark repeats if at most this share of them could be chance, or if at most this
-# share of the groups' pairs of rows are not tied.
+# Ties in y within named groups mark repeats if chance explains at most this share of them, or if the groups
+# have at most this share of the untied pairs that chance would give them.
 CHANCE_SHARE = 0.1
+# Groups are scans with their own readings of y if they hold at most these shares of y's variance and of X's.
+OWN_READINGS, ALIKE_ROWS = 0.05, 0.5
+# A scan is spoiled if its median cell is this many robust deviations out, and times as far as another scan's.
+SPOILED = 3.0
+# A random effect takes this many samples more than there are groups.
+FEWEST_CONTRASTS = 3
 
 type Codes = Int[np.ndarray, " n"]
 
@@ -23,12 +29,12 @@ type Codes = Int[np.ndarray, " n"]
 class Samples(NamedTuple):
     """The observations that a fit is given, each the mean of its rows. ``values`` has NaN for gross cells.
 
-    ``groups`` has a 0/1 column for each group with a random effect.
+    ``groups`` numbers those with a random effect, if there is one.
     """
 
     values: Float[np.ndarray, "sample feature"]
     y: Float[np.ndarray, " sample"]
-    groups: Float[np.ndarray, "sample g"]
+    groups: Int[np.ndarray, " sample"] | None
     distance: Float[np.ndarray, " sample"]
     weights: Float[np.ndarray, " sample"]
     carries_factor: Bool[np.ndarray, " sample"]
@@ -57,11 +63,15 @@ class Samples(NamedTuple):
 def read_groups(groups: Any, table: Table) -> Codes | None:
     if groups is None:
         return None
+    if isinstance(groups, list | tuple):
+        groups = np.fromiter(groups, object, len(groups))
+    if np.ndim(groups) != 1 and np.shape(groups)[1:] != (1,):
+        raise ValueError("groups must hold one label for each row of X, as a column of a table does.")
     labels = read_column(groups, table, "groups")
     if labels.isna().any():
         rows = table.row_labels[labels.isna().to_numpy()]
         raise ValueError(f"groups is missing in row {name_some(rows)}. Give every row a group.")
-    return pd.factorize(labels)[0]
+    return pd.factorize(labels)[0] if labels.nunique() > 1 else None
 
 
 def gather_samples(
@@ -73,40 +83,42 @@ def gather_samples(
 ) -> Samples:
     """Only the ``screened`` columns can show a repeat or hold a gross cell, and only in a ``robust`` fit."""
     of_row = pd.factorize(_sample_of_each_row(rows[:, screened], y, groups, robust))[0]
-    values, sample_y = _average(rows, of_row), pd.Series(y).groupby(of_row).first().to_numpy()
+    sample_y, gross_cells = pd.Series(y).groupby(of_row).median().to_numpy(), np.zeros(rows.shape, bool)
+    if robust and len(sample_y) < len(y):
+        gross_cells = np.outer(_spoiled_scans(rows[:, screened], of_row), screened) & ~np.isnan(rows)
+    values = _average(np.where(gross_cells, np.nan, rows), of_row)
     found = screen(values[:, screened], sample_y) if robust else Screen.blank(len(values), screened.sum())
-
-    gross_cells = np.zeros(rows.shape, bool)
-    gross_cells[:, screened] = found.cells[of_row]
-    if (columns := gross_cells.any(axis=0)).any():
+    if found.cells.any():
         # Of a sample's scans, only those that made its mean gross lose the cell.
-        center = column_medians(values[:, columns])
-        gross_cells[:, columns] &= (
-            np.abs(rows[:, columns] - center) >= np.abs(values[:, columns] - center)[of_row] / 2
-        )
+        center = column_medians(values[:, screened])
+        far = np.abs(rows[:, screened] - center) >= np.abs(values[:, screened] - center)[of_row] / 2
+        gross_cells[:, screened] |= found.cells[of_row] & far
         values = _average(np.where(gross_cells, np.nan, rows), of_row)
 
-    indicators = np.zeros((len(values), 0))
+    effects = None
     if groups is not None:
         of_sample, labelled = pd.Series(groups).groupby(of_row).first().to_numpy(), ~np.isnan(sample_y)
         seen = np.unique(of_sample[labelled])
-        if 1 < len(seen) < labelled.sum():
-            indicators = 1.0 * (of_sample[:, None] == seen)
-    return Samples(
-        values, sample_y, indicators, found.distance, found.weights, found.carries_factor, of_row, gross_cells
-    )
+        if 1 < len(seen) <= labelled.sum() - FEWEST_CONTRASTS:
+            effects = np.searchsorted(seen, of_sample) * labelled
+    return Samples(values, sample_y, effects, *found[1:], of_row, gross_cells)
 
 
 def _sample_of_each_row(
     X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Codes | None, robust: bool
 ) -> Codes:
-    if groups is not None and _ties_mark_repeats(y, groups):
-        # A scan without a response belongs to its group's sample, if that has just one.
-        by_group = pd.Series(y).groupby(groups)
-        responses = by_group.transform("first").where(by_group.transform("nunique") == 1, y)
-        alone = responses.isna() & (by_group.transform("count") > 0)
-        keys = pd.DataFrame({"group": groups, "y": responses, "alone": alone * np.arange(1, len(y) + 1)})
-        return keys.groupby([*keys], dropna=False).ngroup().to_numpy()
+    if groups is not None and groups.max() + 1 < len(y):
+        # A random effect would read nearly equal responses as proof that X has no effect.
+        own_readings = pd.Series(y).nunique() > 2 and _share_within(y[:, None], groups) < OWN_READINGS
+        if own_readings and _share_within(X, groups) < ALIKE_ROWS:
+            return groups
+        if _ties_mark_repeats(y, groups):
+            # A scan without a response belongs to its group's sample, if that has just one.
+            by_group = pd.Series(y).groupby(groups)
+            responses = by_group.transform("first").where(by_group.transform("nunique") == 1, y)
+            alone = responses.isna() & (by_group.transform("count") > 0)
+            keys = pd.DataFrame({"group": groups, "y": responses, "alone": alone * np.arange(1, len(y) + 1)})
+            return keys.groupby([*keys], dropna=False).ngroup().to_numpy()
     if not robust:
         return np.arange(len(y))
     return find_repeats(X, y, np.zeros(len(y), int) if groups is None else groups)
@@ -120,10 +132,28 @@ def _ties_mark_repeats(y: Float[np.ndarray, " n"], groups: Codes) -> bool:
         return int(counts @ (counts - 1))
 
     within, tied_within = pairs(groups), pairs(groups, y)
-    if len(np.unique(groups)) == len(groups) or tied_within >= (1 - CHANCE_SHARE) * within:
-        return len(np.unique(groups)) < len(groups)
-    between = pairs(np.zeros(len(y))) - within
-    return between > 0 and (pairs(y) - tied_within) / between < CHANCE_SHARE * tied_within / within
+    if tied_within == within:
+        return True
+    tied, by_chance = tied_within / within, pairs(y) / pairs(np.zeros(len(y)))
+    between = (pairs(y) - tied_within) / max(pairs(np.zeros(len(y))) - within, 1)
+    return between < CHANCE_SHARE * tied or 1 - tied < CHANCE_SHARE * (1 - by_chance)
+
+
+def _share_within(X: Float[np.ndarray, "n p"], groups: Codes) -> float:
+    """The share of the columns' variance that lies within the groups, with wild cells cut back."""
+    units = pd.DataFrame(np.clip(robust_units(X)[0], -SPOILED, SPOILED))
+    by_group = units.groupby(groups)
+    freedom = (by_group.count() - 1).clip(lower=0).sum().sum()
+    squares = ((units - by_group.transform("mean")) ** 2).sum().sum()
+    return float(squares / freedom / units.var().mean()) if freedom else 1.0
+
+
+def _spoiled_scans(X: Float[np.ndarray, "n p"], of_row: Codes) -> Bool[np.ndarray, " n"]:
+    """Scans that are wild beside another of their sample, which they would otherwise spoil."""
+    if (units := robust_units(X)[0]).shape[1] < FEWEST_COLUMNS:
+        return np.zeros(len(X), bool)
+    sizes = column_medians(np.abs(units).T)
+    return sizes > SPOILED * np.maximum(pd.Series(sizes).groupby(of_row).transform("min").to_numpy(), 1)
 
 
 def _average(rows: Float[np.ndarray, "n feature"], of_row: Codes) -> Float[np.ndarray, "sample feature"]:

@@ -31,7 +31,7 @@ def posterior_groups(
     response: Response,
     noise_sites: Sequence[str],
 ) -> dict[str, xr.Dataset]:
-    """The groups in the user's units. A sample has the label of its first row, and NaN if it has no response."""
+    """The groups in the user's units. A sample has its first row's label, and NaN if it has no response."""
     draws, (y, y_center, y_scale, attrs) = run.draws, response
     chains, count = draws["level"].shape
     labelled = ~np.isnan(y)

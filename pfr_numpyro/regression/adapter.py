@@ -89,7 +89,7 @@ class RegressionAdapter:
         observed = ~is_gap(inputs["y"]) if block.facts.get("y_gaps") else np.full(n, not self.unused_response)
         floor, offset = jnp.asarray(inputs["noise_floor"], float), jnp.broadcast_to(inputs["offset"], n)
         weights = inputs.get("weights", np.ones(n))
-        groups = 1.0 * (inputs.get("groups", np.zeros(n))[:, None] == np.arange(spec.n_groups))
+        groups = inputs["groups"].astype(int) if spec.n_groups else None
         factors = X if gaps is None else jnp.where(gaps, 0, X), weights, gaps, floor, spec.n_factors
         y = jnp.where(observed, spec.likelihood.encode(y), 0)
         response = y, weights * observed, inputs["design"], groups, offset

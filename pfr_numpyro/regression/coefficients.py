@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Float
@@ -33,16 +34,25 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     """Compute once the Gram matrices that no sweep changes, of the terms whose local scales are given."""
     X, response = data.factors.X, data.response
     tall = is_tall(
-        len(X), X.shape[1] + spec.n_factors + response.covariates.shape[1] + response.groups.shape[1]
+        len(X),
+        X.shape[1] + spec.n_factors + response.covariates.shape[1] + spec.n_groups * spec.collapses_groups,
     )
     if tall or data.factors.gaps is not None:
         return data
     grams = {
-        index: term.gram(term.transform(response.groups if term.source == "groups" else X), scales)
+        index: term.gram(
+            term.transform(group_columns(spec, response) if term.source == "groups" else X), scales
+        )
         for index, (term, scales) in enumerate(zip(spec.terms, local_scales, strict=True))
-        if term.fixed_gram and scales is not None
+        if term.fixed_gram and scales is not None and (term.source != "groups" or spec.collapses_groups)
     }
     return data._replace(response=response._replace(grams=grams))
+
+
+def group_columns(spec: Specification, data: ResponseData) -> Float[Array, "n g"]:
+    """A 0/1 column for each group."""
+    codes = np.zeros(len(data.y), int) if data.groups is None else data.groups
+    return 1.0 * (codes[:, None] == np.arange(spec.n_groups))
 
 
 def weighted_design(spec: Specification, state: State, data: Data) -> WeightedDesign:
@@ -53,7 +63,7 @@ def weighted_design(spec: Specification, state: State, data: Data) -> WeightedDe
         spec.direct_columns(factors, data.factors),
         scores,
         data.response.covariates,
-        data.response.groups,
+        group_columns(spec, data.response),
     )
     y, offset = roots * response.working_y(data.response), roots * data.response.offset
     regressors = [roots[:, None] * block for block in blocks]
@@ -117,9 +127,9 @@ def move_latent(
     factorization: Factorization,
     clock: Clock,
 ) -> tuple[ResponseState, Float[Array, " n"], Factorization]:
-    """Targets the latent response and any flags, with all coefficients integrated out. Gives it weighted too."""
+    """Targets the latent response, also returned weighted, and any flags, without the coefficients."""
     roots, errors = jnp.sqrt(response.row_weights(data)), response.errors
-    # A wrong label does not limit its latent response, so the likelihood's move may hold that to its own side.
+    # A wrong label does not limit its latent response, so the likelihood's move may hold that to its side.
     shown = data.y if errors is None else jnp.where(errors.flags, jnp.sign(system.design.response), data.y)
     shown = jnp.where(roots > 0, shown, 0)
     weighted, factorization = spec.likelihood.move_collapsed(stream, system, factorization, shown)

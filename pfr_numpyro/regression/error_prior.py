@@ -10,16 +10,16 @@ from scipy.stats import rankdata
 
 from pfr_numpyro.spectral.components import held_out_ridge
 from pfr_numpyro.spectral.gross_values import robust_units
-from pfr_numpyro.spectral.outliers import unexplained
+from pfr_numpyro.spectral.outliers import gross_responses, unexplained
 
 USUAL_RATE = 0.005
-# A response stands apart if it is so many robust standard deviations out, and so many times as far as the next.
+# A response stands apart if it is so many robust deviations out, and so many times as far as the next.
 DEVIATIONS, JUMP = 4.5, 1.7
 # The largest few may be errors even if they do not. The next few show y's own tail.
 FEW_ERRORS, TAIL_VALUES = 3, 5
 TAIL_MARGIN, MOST_GAIN = 2.3, 25.0
-# y is skewed if one outer decile is this many times as far from the median as the other. Its tail ends at a jump.
-SKEW, TAIL_SHARE, TAIL_JUMP = 1.4, 0.25, 3.5
+# y is skewed if one outer decile is this many times as far from the median as the other. A jump ends a tail.
+SKEW, TAIL_SHARE, TAIL_JUMP = 1.4, 0.25, 3.0
 SOLE_LEVERAGE, PAIR_LEVERAGE = 0.9, 0.45
 TRUSTED = 1e-30
 
@@ -44,7 +44,7 @@ class ErrorPrior(NamedTuple):
     def trusting_pivots(
         self, covariates: Float[np.ndarray, "n c"], y: Float[np.ndarray, " n"]
     ) -> "ErrorPrior":
-        """The same, where a row that a covariate's effect rests on is right, unless it is suspect and has a peer.
+        """The same, where a row that a covariate's effect rests on is right, unless suspect and not alone.
 
         Were it wrong, that effect would be left to its wide prior.
         """
@@ -68,7 +68,7 @@ def read_error_prior(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) ->
     """
     units, n = np.nan_to_num(np.abs(robust_units(y[:, None])[0])).sum(axis=1), int((~np.isnan(y)).sum())
     sizes, few = np.sort(units)[::-1][:n], min(FEW_ERRORS, n // 6)
-    top = sizes[: max(n // 10, few)]
+    top = sizes[: max(n // 10, few, gross_responses(y).sum())]
     apart = (
         int(np.flatnonzero((top > DEVIATIONS) & (top > JUMP * sizes[1 : len(top) + 1])).max(initial=-1)) + 1
     )
@@ -80,11 +80,13 @@ def read_error_prior(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) ->
     gain = np.max(n / 2 * np.log(squares[first] / squares[ends]) / (ends - first))
     rate = np.minimum(np.exp(-TAIL_MARGIN * gain), USUAL_RATE) * (gain < MOST_GAIN)
     suspicion = unexplained(units > sizes[apart], X, y) * rate / USUAL_RATE / 2
-    return ErrorPrior._make([rate, np.where(_foretold_tail(X, y), TRUSTED, suspicion)])
+    return ErrorPrior._make([rate, np.where(_foretold_tail(X, y, suspicion > 0), TRUSTED, suspicion)])
 
 
-def _foretold_tail(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
-    """The responses in a skewed y's long tail that X ranks high too. No line fits them, yet they are right."""
+def _foretold_tail(
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], suspects: Bool[np.ndarray, " n"]
+) -> Bool[np.ndarray, " n"]:
+    """The responses in a skewed y's long tail that X ranks high too. No line fits them, but they hold."""
     known, foretold = ~np.isnan(y), np.zeros(len(y), bool)
     low, median, high = np.quantile(y[known], [0.1, 0.5, 0.9])
     side = 1 if high - median > median - low else -1
@@ -93,7 +95,8 @@ def _foretold_tail(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> B
     along = side * (y[known] - median)
     top = np.sort(along)[::-1][: max(len(along) // 10, FEW_ERRORS) + 1]
     limit = np.min(top[:-1], initial=np.inf, where=top[:-1] > TAIL_JUMP * top[1:])
-    predicted = held_out_ridge(X[known], ndtri(rankdata(along) / (len(along) + 1)))
+    predicted = held_out_ridge(X[known], ndtri(rankdata(along) / (len(along) + 1)), ~suspects[known])
     in_tail = (along > np.quantile(along, 1 - TAIL_SHARE)) & (along < limit)
-    foretold[known] = in_tail & (predicted > np.quantile(predicted, 1 - TAIL_SHARE))
+    share = np.where(suspects[known], TAIL_SHARE / 2, TAIL_SHARE)
+    foretold[known] = in_tail & (rankdata(-predicted) <= share * len(along))
     return foretold

@@ -38,6 +38,8 @@ class Specification:
     prior: RegressionPrior
     likelihood: Likelihood
     terms: tuple[Term, ...]
+    # Whether group effects are integrated out with the other coefficients, or drawn given those.
+    collapses_groups: bool = True
 
     # Whether the prior admits any but the plain likelihoods.
     can_be_robust: ClassVar[bool] = True
@@ -54,13 +56,16 @@ class Specification:
         *,
         robust: bool = False,
         n_groups: int = 0,
+        collapses_groups: bool = True,
         **options: Any,
     ) -> Self:
         """For p predictors, and a state with room for k factors."""
         likelihood = likelihoods_for(kind)[-1 if robust and cls.can_be_robust else 0]
         max_effect = likelihood.max_effect(prior)
         groups = [GroupEffects(n_groups, max_effect)] if n_groups else []
-        return cls(prior, likelihood, (*cls.make_terms(p, k, max_effect, **options), *groups))
+        return cls(
+            prior, likelihood, (*cls.make_terms(p, k, max_effect, **options), *groups), collapses_groups
+        )
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
@@ -93,6 +98,7 @@ class Specification:
     def scale_moves(self) -> Float[np.ndarray, "move size"]:
         """Directions in the logarithms of σ, the terms' scales and the latent response's stretch."""
         learned = [True, *(term.scale_prior is not None for term in self.terms)]
+        learned = learned if self.collapses_groups else learned[:-1]
         alone = np.eye(len(learned), len(learned) + 1)[learned]
         return np.vstack([alone, self.likelihood.joint_moves(len(learned)) * [*learned, True]])
 

@@ -1,7 +1,7 @@
 """A regression's data in the sweep's form, and dispersed starting points: in NumPy, so nothing compiles."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData, FactorState
@@ -19,15 +19,12 @@ def prepare_data(
     n_factors: int,
     noise_floor: float,
     weights: Float[np.ndarray, " n"] | None = None,
-    groups: Float[np.ndarray, "n g"] | None = None,
+    groups: Int[np.ndarray, " n"] | None = None,
     error_prior: ErrorPrior | None = None,
 ) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
-    weights, groups = (
-        np.ones(n) if weights is None else weights,
-        np.zeros((n, 0)) if groups is None else groups,
-    )
+    weights = np.ones(n) if weights is None else weights
     floor, count = np.float64(noise_floor), np.int32(n_factors)
     factors = np.nan_to_num(X), weights, gaps if gaps.any() else None, floor, count
     design = np.column_stack([np.ones(n), covariates])

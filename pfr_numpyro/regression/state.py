@@ -1,7 +1,7 @@
 """The data and state of a regression, in two halves: X's factor model, and y's regression on it.
 
-Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + u_g(i) + σ ε_i / √v_i. The covariates c start with a
-one, and u_g(i) is any effect of the row's group. Row i has the weight v_i, which is zero if it has no
+Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + u_g(i) + σ ε_i / √v_i. The covariates c start
+with a one, and u_g(i) is any effect of the row's group. Row i has the weight v_i, which is zero if it has no
 response, and must be zero if X's half leaves it out.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.core.low_rank import cholesky, score_posterior
 from pfr_numpyro.regression.error_prior import ErrorPrior
@@ -22,13 +22,13 @@ from pfr_numpyro.regression.terms.base import TermState
 class ResponseData(NamedTuple):
     """``grams`` has the terms' Gram matrices that were computed once, by their place among the terms.
 
-    ``groups`` has a 0/1 column for each group of rows with a random effect, and mostly has no columns.
+    ``groups`` numbers each row's group, if the groups have a random effect.
     """
 
     y: Float[Array, " n"]
     weights: Float[Array, " n"]
     covariates: Float[Array, "n c"]
-    groups: Float[Array, "n g"]
+    groups: Int[Array, " n"] | None
     offset: Float[Array, " n"]
     error_prior: ErrorPrior
     grams: dict[int, Float[Array, "n n"]]
@@ -83,7 +83,7 @@ class ResponseState(NamedTuple):
         return self._replace(terms=tuple(term._replace(**{field: value}) for term, value in pairs))
 
     def group_effects(self, data: ResponseData) -> TermState:
-        return self.terms[-1] if data.groups.shape[1] else TermState(jnp.zeros(0), jnp.zeros(()), jnp.ones(0))
+        return TermState(jnp.zeros(0), jnp.zeros(()), jnp.ones(0)) if data.groups is None else self.terms[-1]
 
     def working_y(self, data: ResponseData) -> Float[Array, " n"]:
         """The response whose noise is normal."""
@@ -133,7 +133,9 @@ def known_mean(state: State, data: Data, slopes: Float[Array, " p"]) -> Float[Ar
     """offset + Cα + X ``slopes``, and the effect of each row's group."""
     response, given = state.response, data.response
     linear = given.covariates @ response.alpha + state.factors.predictors(data.factors) @ slopes
-    return given.offset + linear + given.groups @ response.group_effects(given).coefficients
+    if given.groups is not None:
+        linear += response.group_effects(given).coefficients[given.groups]
+    return given.offset + linear
 
 
 def factor_target(state: State, data: Data, gamma: Float[Array, " p"]) -> Float[Array, " n"]:

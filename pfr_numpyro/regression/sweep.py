@@ -1,6 +1,7 @@
 """The sweep of partial factor regression: its steps in order, where it starts, and what it records."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
-from pfr_numpyro.regression import coefficients, rows, wrong_responses
+from pfr_numpyro.regression import coefficients, groups, rows, wrong_responses
 from pfr_numpyro.regression import factors as x_updates
 from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
@@ -67,7 +68,10 @@ class RegressionSampler(Specification):
             Step(self.update_loadings, ["loadings", "loading_scale", "loading_local_scale"]),
             Step(self.update_noise, ["x_mean", "psi"]),
             Step(self.move_factors, []),
-            Step(self.update_response, ["sigma", "alpha", *of_terms]),
+            Step(
+                self.update_response if self.collapses_groups else self.alternate_with_groups,
+                ["sigma", "alpha", *of_terms],
+            ),
             Step(self.update_rows, ["sigma", "scores", "X_missing"]),
         ]
         if self.likelihood.has_errors:
@@ -123,6 +127,18 @@ class RegressionSampler(Specification):
         local = [term.update_local_scales(stream, u, state.factors) for term, u in self.each_term(response)]
         theta = jnp.where(state.factors.in_use(data.factors), response.theta.coefficients, 0)
         return state._replace(response=response.with_each("local_scale", local).with_effects(theta=theta))
+
+    def alternate_with_groups(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
+        """``update_response`` with the group effects as an offset, and then those given the rest."""
+        *terms, effects = state.response.terms
+        given = data.response._replace(
+            groups=None, offset=data.response.offset + effects.coefficients[data.response.groups]
+        )
+        rest = replace(self, terms=self.terms[:-1], collapses_groups=True)
+        state = state._replace(response=state.response._replace(terms=tuple(terms)))
+        factors, response = rest.update_response(stream, state, data._replace(response=given), clock)
+        state = State(factors, response._replace(terms=(*response.terms, effects)))
+        return groups.update_group_effects(self, stream, state, data)
 
     def update_rows(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """Targets σ and what belongs to each row, given the loadings and the coefficients."""

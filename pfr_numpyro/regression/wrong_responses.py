@@ -42,8 +42,8 @@ def draw_latent(
 def update_rate(stream: Stream, errors: Errors, data: ResponseData, clock: Clock) -> Errors:
     """From its beta conditional. The prior is worth one error.
 
-    Warm-up starts with the flags frozen. Rows that were flagged before the coefficients had found what explains
-    them, such as a rare 0/1 column, would take that evidence with them and stay flagged.
+    Warm-up starts with the flags frozen. Rows that were flagged before the coefficients had found what
+    explains them, such as a rare 0/1 column, would take that evidence with them and stay flagged.
     """
     counted = (data.weights > 0) & (data.error_prior.suspicion == 0)
     counts = jnp.stack([(counted & errors.flags).sum(), (counted & ~errors.flags).sum()])
@@ -79,7 +79,7 @@ def scan_collapsed(
     roots, sd = jnp.where(movable, roots, 1), lax.rsqrt(jnp.where(movable, precision, 1))
     thresholds, uniforms, normals = logit(stream.uniform(n)), stream.uniform(n), stream.normal(n)
 
-    def change_next(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def change_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """Past the last row, the updates fall outside their arrays and are dropped."""
         after, latent, flags = carry
         centered = latent - design.offset

@@ -60,10 +60,15 @@ def held_out_models(
         yield folds == fold, fit_components(X[(folds != fold) & fitted], n_factors, units, floor)
 
 
-def held_out_ridge(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
-    """Each y from the other rows: the mean of ridge regressions on all columns, and on those that follow y best."""
+def held_out_ridge(
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], choosing: Bool[np.ndarray, " n"]
+) -> Float[np.ndarray, " n"]:
+    """Each y from the other rows: the mean of ridge regressions on all columns, and on y's best few.
+
+    Only the ``choosing`` rows choose those, and so have predictions that flatter them.
+    """
     units, y, predictions = unit_columns(centered(X)), y - y.mean(), []
-    for columns in (units, units[:, np.argsort(-np.abs(y @ units))[:SCREENED_COLUMNS]]):
+    for columns in (units, units[:, np.argsort(-np.abs(y * choosing @ units))[:SCREENED_COLUMNS]]):
         vectors, singular = principal_scores(columns)
         shares = singular[:, None] ** 2 / (singular[:, None] ** 2 + PENALTIES * singular[0] ** 2)
         errors = (y[:, None] - vectors * (y @ vectors) @ shares) / (1 - 1 / len(y) - vectors**2 @ shares)

@@ -5,15 +5,18 @@ import warnings
 import numpy as np
 from jaxtyping import Bool, Float
 
-# At most this share of a column can be gross, or three values in a short one.
-GROSS_SHARE = 0.1
+# At most this share of a column can be gross, or a few values in a short one.
+GROSS_SHARE, FEW_VALUES = 0.1, 4
 FEWEST_VALUES = 10
 # A gross value is more times as far from the median as the next than the column's tail can account for.
 # The factor is exp(TAIL_MARGIN × the tail index), within these limits.
 TAIL_MARGIN = 5.0
 LEAST_JUMP, MOST_JUMP = 4.0, 20.0
-# A column that mostly holds one value, such as a count, needs the most. With few others it needs this.
-SPARSE_JUMP = 60.0
+# Several smaller jumps must add up to this power of it.
+CLIMB_MARGIN = 1.3
+# Beyond this jump, values of one size are a code for "missing", even in a larger share or a shorter column.
+# A column that mostly holds one value needs the most of the jumps above or, with few others, this one.
+CODE_JUMP, CODE_SHARE, FEWEST_FOR_CODES = 60.0, 0.4, 6
 CLIPPED_SHARE = 0.05
 
 type Table = Float[np.ndarray, "n p"]
@@ -34,25 +37,40 @@ def _falling_sizes(deviations: Table) -> Table:
 def gross_values(deviations: Table) -> Bool[np.ndarray, "n p"]:
     """The deviations from a column's median that lie beyond a jump in their sorted sizes.
 
-    Several can lie beyond one jump, so they do not mask each other. A skewed column has jumps of its own,
-    which Hill's (1975) estimate of the tail index foretells: it is averaged with that of the median column.
+    Several can lie beyond one jump, or a few in a row, so they do not mask each other. A skewed column has
+    jumps of its own, which Hill's (1975) tail index foretells: it is averaged with the median column's.
     """
     (n, p), counts = deviations.shape, (~np.isnan(deviations)).sum(axis=0)
-    if n < FEWEST_VALUES or not p:
+    if n < FEWEST_FOR_CODES or not p:
         return np.zeros((n, p), bool)
-    sizes, most = _falling_sizes(deviations), np.maximum(GROSS_SHARE * counts, np.minimum(counts // 6, 3))
-    ranks = np.arange(1, max(n // 3, 5) + 1)[:, None]
-    top, below = sizes[: len(ranks)], sizes[1 : len(ranks) + 1]
-    jumps = np.log(np.where(below > 0, top, 1)) - np.log(np.where(below > 0, below, 1))
+    sizes = _falling_sizes(deviations)
+    ranks, top, below = np.arange(1, n // 2 + 1)[:, None], sizes[: n // 2], sizes[1 : n // 2 + 1]
+    jumps = _log_ratio(top, below)
     # Under a Pareto tail, rank × jump is exponential with the tail index as its mean.
-    modest = (jumps < np.log(LEAST_JUMP)) & (ranks <= np.maximum(counts // 6, 5))
+    modest = (jumps < np.log(LEAST_JUMP / 2)) & (ranks <= np.maximum(counts // 6, 5))
     index = (ranks * jumps * modest).sum(axis=0) / np.maximum(modest.sum(axis=0), 1)
-    needed = np.clip(TAIL_MARGIN * (index + np.median(index)) / 2, np.log(LEAST_JUMP), np.log(MOST_JUMP))
+    index = (index + np.median(index)) / 2
     varying = (sizes > 0).sum(axis=0)
-    sparse = np.log(np.where(varying < FEWEST_VALUES, SPARSE_JUMP, MOST_JUMP))
+    needed = np.clip(TAIL_MARGIN * index, np.log(LEAST_JUMP), np.log(MOST_JUMP))
+    sparse = np.log(np.where(varying < FEWEST_VALUES, CODE_JUMP, MOST_JUMP))
     needed = np.where(varying <= counts / 2, sparse, needed)
-    beyond = (jumps > needed) & (ranks <= most) & (counts >= FEWEST_VALUES)
+
+    most = np.maximum(GROSS_SHARE * counts, np.minimum(counts // 4, FEW_VALUES)).astype(int)
+    climb = _log_ratio(top, np.take_along_axis(sizes, most[None], axis=0)) - index * np.log(
+        (most + 1) / ranks
+    )
+    beyond = (
+        ((jumps > needed) | (climb > CLIMB_MARGIN * needed)) & (ranks <= most) & (counts >= FEWEST_VALUES)
+    )
+    code = (jumps > np.log(CODE_JUMP)) & (top > top[0] / 2) & (ranks <= CODE_SHARE * counts)
+    beyond |= code & (counts >= FEWEST_FOR_CODES)
     return np.abs(deviations) >= np.where(beyond, top, np.inf).min(axis=0)
+
+
+def _log_ratio(upper: np.ndarray, lower: np.ndarray) -> np.ndarray:
+    """Zero where either is."""
+    both = (upper > 0) & (lower > 0)
+    return np.log(np.where(both, upper, 1)) - np.log(np.where(both, lower, 1))
 
 
 def robust_units(X: Table) -> tuple[Float[np.ndarray, "n usable"], Bool[np.ndarray, " p"]]:

@@ -16,7 +16,7 @@ MARGIN = 0.1
 DEVIATIONS = 6.0
 # A cell this many ranges outside is no measurement, and takes the value that the row's factors predict.
 GROSS_RANGES = 10.0
-# A row is wild as a whole if its median residual is this many deviations, times some allowance for its scores.
+# A row is wild as a whole if its median residual is this many deviations, with allowance for its scores.
 WILD_MEDIAN, MOST_INFLATION, FEWEST_COLUMNS = 3.0, 3.0, 4
 STEPS = 6
 DEGREES_OF_FREEDOM = 4.0

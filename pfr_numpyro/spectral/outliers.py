@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.stats import linregress
 
 from pfr_numpyro.spectral.components import fill_gaps, held_out_models, least_noise
 from pfr_numpyro.spectral.gross_values import FEWEST_VALUES, column_medians, gross_values, robust_units
@@ -16,16 +17,18 @@ FEWEST_COLUMNS = 4
 MOST_GROSS_CELLS = 0.2
 # A row's size leaves out this share of its cells, so that a few cannot make it wild.
 TRIMMED_SHARE = 0.05
-# A wild row is this many robust standard deviations out, on a logarithmic scale, and this many times the median.
+# A wild row is this many robust standard deviations out, on a log scale, and this many times the median.
 ROW_DEVIATIONS, LEAST_DISTANCE = 4.0, 1.5
 # Odd rows are a population if more than this many are alike, unless they are many times too large as well.
 MOST_ALIKE, LEAST_COSINE, MOST_SIZE = 3, 0.5, 5.0
-# Large scores excuse residuals up to this many times the usual, and a row up to this many times the usual size.
+# Large scores excuse residuals up to this many times the usual, and a row up to this many times the size.
 MOST_INFLATION, GROSS_SIZE = 2.0, 15.0
 # A column singles rows out if they hold this share of its variance.
 LEAST_SHARE = 0.7
 # A row carries a factor if its scores are this many times the usual length, and its size is not.
 CARRIER_LENGTH = 5.0
+# y bears a value out on a slope of this significance, within this factor, or several by a mean so far off.
+LINE_LEVEL, LINE_SLACK, MARKER_DEVIATIONS = 0.02, 5.0, 3.0
 LARGEST = 1e12
 
 type Table = Float[np.ndarray, "n p"]
@@ -50,22 +53,21 @@ class Screen(NamedTuple):
 
 
 def screen(X: Table, y: ByRow | None = None) -> Screen:
-    """A cell is gross if it is far beyond its column's others, and neither the row's factors nor y explain it."""
+    """A cell is gross if it is far beyond its column's others, and neither the factors nor y explain it."""
     (n, p), deviations = X.shape, X - column_medians(X)
     (_, distance, weights, carriers), suspects = Screen.blank(n, p), gross_values(deviations)
     units, usable = robust_units(X)
     units, explained = np.clip(units, -LARGEST, LARGEST), np.zeros((n, p), bool)
     if n >= FEWEST_VALUES and units.shape[1] >= FEWEST_COLUMNS:
         whole = suspects[:, usable].sum(axis=1, keepdims=True) > max(MOST_GROSS_CELLS * units.shape[1], 1)
-        distance, weights, carriers, expected = _screen_rows(
-            np.where(suspects[:, usable] & ~whole, np.nan, units)
-        )
+        rows = np.where(suspects[:, usable] & ~whole, np.nan, units)
+        # Folds follow the rows' sizes, so that their order changes nothing.
+        order = np.argsort(_sizes(rows), kind="stable")
+        distance, weights, carriers, expected = (part[order.argsort()] for part in _screen_rows(rows[order]))
         explained[:, usable] = np.abs(units - expected) < np.abs(units) / 2
         suspects = gross_values(deviations * np.sqrt(weights)[:, None])
     cells = suspects & ~explained
-    return Screen(
-        cells if y is None else cells & ~_borne_out(deviations, cells, y), distance, weights, carriers
-    )
+    return Screen(cells if y is None else cells & ~_borne_out(X, cells, y), distance, weights, carriers)
 
 
 def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Bool[np.ndarray, " n"], Table]:
@@ -131,20 +133,40 @@ def _beyond(relative: ByRow) -> Bool[np.ndarray, " n"]:
     return relative > max(np.exp(ROW_DEVIATIONS * spread), LEAST_DISTANCE)
 
 
-def _borne_out(deviations: Table, cells: Bool[np.ndarray, "n p"], y: ByRow) -> Bool[np.ndarray, "n p"]:
-    """The cells whose response is far out too, and about where the column's other rows lead."""
-    borne_out, y = np.zeros_like(cells), y - column_medians(y[:, None])
+def _borne_out(X: Table, cells: Bool[np.ndarray, "n p"], y: ByRow) -> Bool[np.ndarray, "n p"]:
+    """The cells for which y vouches. A code for "missing" that stands in both vouches for nothing."""
+    borne_out, centered_y = np.zeros_like(cells), y - np.nanmedian(y)
     for column in np.flatnonzero(cells.any(axis=0)):
-        x, suspect = deviations[:, column], cells[:, column]
-        others = ~(suspect | np.isnan(x) | np.isnan(y))
+        x, suspect = X[:, column], cells[:, column] & ~np.isnan(y) & (X[:, column] != y)
+        others = ~(cells[:, column] | np.isnan(x) | np.isnan(y) | gross_responses(y))
         if others.sum() > 2 and np.ptp(x[others]) > 0:
-            x = x / np.ptp(x[others])
-            foretold = x[suspect] * np.cov(x[others], y[others])[0, 1] / x[others].var(ddof=1)
-            far = np.abs(y[suspect]) > np.quantile(np.abs(y[others]), 0.95)
-            borne_out[suspect, column] = (
-                far & (foretold * y[suspect] > 0) & (np.abs(foretold) < 5 * np.abs(y[suspect]))
-            )
+            units = (x - x[others].mean()) / np.ptp(x[others])
+            borne_out[:, column] = suspect & _on_the_line(units, centered_y, others)
+            for side in (units > 0, units < 0):
+                is_code = len(values := np.unique(x[suspect & side])) == 1 and values[0] != 0
+                if not is_code and _differ(y[suspect & side], y[others]):
+                    borne_out[cells[:, column] & side, column] = True
     return borne_out
+
+
+def _on_the_line(x: ByRow, y: ByRow, others: Bool[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
+    """Whether each y is beyond the ``others``, and about where their significant slope leads."""
+    line = linregress(x[others], y[others])
+    foretold = line.slope * x * (line.pvalue < LINE_LEVEL)
+    return (
+        (np.abs(y) > np.abs(y[others]).max())
+        & (foretold * y > 0)
+        & (np.abs(foretold) < LINE_SLACK * np.abs(y))
+    )
+
+
+def _differ(few: Float[np.ndarray, " few"], others: Float[np.ndarray, " other"]) -> bool:
+    """Whether a few responses are unlike the others, as those of an on/off marker may be. It takes two."""
+    if len(few) < 2:
+        return False
+    errors = np.sort(few) - others.mean()
+    errors = np.clip(errors, min(errors[1], 0), max(errors[-2], 0))
+    return bool(np.abs(errors.mean()) * np.sqrt(len(few)) > MARKER_DEVIATIONS * others.std())
 
 
 def gross_responses(y: ByRow) -> Bool[np.ndarray, " n"]:

@@ -13,15 +13,17 @@ from pfr_numpyro.spectral.gross_values import gross_values, robust_units
 from pfr_numpyro.spectral.rank import centered, principal_scores
 
 FEWEST_ROWS, FEWEST_COLUMNS, FEWEST_LEVELS = 6, 4, 8
-MOST_SCANS = 40
+MOST_SCANS = 100
 MOST_DAMPED = 10
 CLIP = 6.0
-# Repeats are at most this share as far apart as the next row is. Where y has many levels, and the rows of most
-# tied levels are one another's nearest, the second is enough.
+# Repeats are at most this share as far apart as the next row is. Where y has many levels, and the rows of
+# most tied levels are one another's nearest, the second is enough.
 CLEAR_RATIO, LEAST_RATIO = 0.7, 0.9
 FALSE_DISCOVERY_RATE = 0.02
 # Once this share of the tied rows are repeats, so are the rest within this many times their median distance.
 COMMON_SHARE, REACH = 0.25, 1.25
+# Scans may each have their own reading of y, within this share of its spread. A tall table is not harmed.
+CLOSE, TALL = 0.3, 10
 ROUNDING = 1e-6
 
 type ByNeighbour = Bool[np.ndarray, "n m"]
@@ -30,7 +32,7 @@ type ByNeighbour = Bool[np.ndarray, "n m"]
 def find_repeats(
     X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"]
 ) -> Int[np.ndarray, " n"]:
-    """A number for each row's sample. Repeats share a group, and their responses are equal or NaN."""
+    """A number for each row's sample. Repeats share a group, and their responses agree or are NaN."""
     samples = _closest_repeats(X, y, groups)
     _, first, sample = np.unique(samples, return_index=True, return_inverse=True)
     if len(first) == len(y):
@@ -46,13 +48,14 @@ def _closest_repeats(
 ) -> Int[np.ndarray, " n"]:
     n, unlabelled = len(y), np.isnan(y)
     _, level, counts = np.unique(y, return_inverse=True, return_counts=True)
-    if n < FEWEST_ROWS or not (unlabelled.any() or counts.max() > 1):
+    levels = len(counts) - int(unlabelled.any())
+    own_readings = levels >= FEWEST_LEVELS and X.shape[1] >= max(FEWEST_COLUMNS, n / TALL)
+    if n < FEWEST_ROWS or not (own_readings or unlabelled.any() or counts.max() > 1):
         return np.arange(n)
     units = robust_units(X)[0]
     units = np.where(gross_values(units), np.nan, np.clip(units, -CLIP, CLIP))
     if not (p := units.shape[1]):
         return np.arange(n)
-    levels = len(counts) - int(unlabelled.any())
     damped = min(MOST_DAMPED, n // 8, p // 2, n if levels <= 2 else levels // 2)
     search = NearestNeighbors(n_neighbors=min(MOST_SCANS, n // 2), algorithm="brute")
     distances, nearest = search.fit(_damp_factors(fill_gaps(units, MOST_DAMPED), damped)).kneighbors()
@@ -72,12 +75,29 @@ def _closest_repeats(
     if near.any() and (near & equal).any(axis=1).sum() >= COMMON_SHARE * (ties > 0).sum():
         near |= equal & (distances <= REACH * np.median(distances[near]))
 
-    rows, places = np.nonzero(linked | near)
-    samples = connected_components(coo_array((np.ones(len(rows)), (rows, nearest[rows, places])), (n, n)))[1]
+    samples = _components(nearest, linked | near)
+    if own_readings:
+        tolerance, ordered = (
+            CLOSE * np.subtract(*np.nanquantile(y, [0.84, 0.16])) / 2,
+            np.sort(y[~unlabelled]),
+        )
+        close = together & (np.abs(y[nearest] - y[:, None]) <= tolerance)
+        sharing = np.searchsorted(ordered, y + tolerance, "right") - np.searchsorted(ordered, y - tolerance)
+        wider = _far_closer(distances, close, np.zeros_like(close), np.maximum(sharing - 1, 0), p, levels=0)
+        # Real tables have some near twins, so this must be how the table was made.
+        if (wider & ~equal).any(axis=1).sum() >= COMMON_SHARE * (~unlabelled).sum():
+            return _components(
+                nearest, linked | near | wider | (close & (distances <= REACH * np.median(distances[wider])))
+            )
     # An unlabelled row may have joined rows whose responses differ.
     pairs = np.unique(np.column_stack([samples, level])[~unlabelled], axis=0)
     mixed = np.bincount(pairs[:, 0], minlength=n)[samples] > 1
     return np.unique(np.column_stack([samples, level * mixed]), axis=0, return_inverse=True)[1]
+
+
+def _components(nearest: Int[np.ndarray, "n m"], linked: ByNeighbour) -> Int[np.ndarray, " n"]:
+    (rows, places), n = np.nonzero(linked), len(nearest)
+    return connected_components(coo_array((np.ones(len(rows)), (rows, nearest[rows, places])), (n, n)))[1]
 
 
 def _far_closer(
@@ -88,7 +108,7 @@ def _far_closer(
     p: int,
     levels: int,
 ) -> ByNeighbour:
-    """Each row's first few neighbours, if their y is ``equal`` or ``unknown`` and the next is far further off.
+    """Each row's first few neighbours, if their y is ``equal`` or ``unknown`` and the next is much further.
 
     Among points that are scattered in d dimensions, a ratio of distances under r has the chance r^d. That and
     the chance of the tie in y are judged over all rows by the procedure of Benjamini and Hochberg (1995).
@@ -126,7 +146,7 @@ def _least_step(X: Float[np.ndarray, "n p"]) -> float:
 
 
 def _dimension(distances: Float[np.ndarray, "n m"], skipped: Int[np.ndarray, " n"], most: int) -> float:
-    """The local dimension, from the growth of the distances past each row's own repeats (Levina and Bickel 2004)."""
+    """The local dimension (Levina and Bickel 2004), from the distances past each row's own repeats."""
     first, last = (
         np.minimum(skipped + 1, distances.shape[1] - 1),
         np.minimum(skipped + 9, distances.shape[1] - 1),

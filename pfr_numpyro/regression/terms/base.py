@@ -109,7 +109,7 @@ class Term:
         return jax.linear_transpose(self.transform, row)(jnp.asarray(coefficients, float))[0]
 
     def draw(self, prior_draw: Array, sd: Array, dual: Array) -> Float[Array, " size"]:
-        """The term's part of ``coefficients.draw_coefficients``. ``dual`` is its solution times the source."""
+        """Its part of ``coefficients.draw_coefficients``. ``dual`` is that solution times the source."""
         return prior_draw + sd**2 * self.transform(dual)
 
     def move_collapsed(
