@@ -5,28 +5,27 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.base import require_flag
-from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.estimators.inputs import read_table
 from pfr_numpyro.estimators.regression_design import (
     MIN_ROWS,
     Design,
     Response,
     covariate_mask,
-    plan_design,
     read_response,
     refuse_covariate_gaps,
 )
 from pfr_numpyro.estimators.regression_outliers import labels_by_row, training_group, training_table
 from pfr_numpyro.estimators.regression_predictive import Predictive, guard_rows
 from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
-from pfr_numpyro.estimators.regression_samples import Samples, gather_samples, read_groups
+from pfr_numpyro.estimators.regression_samples import read_groups
 from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
+from pfr_numpyro.estimators.regression_training import Training, prepare_training
 from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
-from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.regression.coefficients import with_fixed_grams
@@ -34,7 +33,6 @@ from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_st
 from pfr_numpyro.regression.groups import collapsing_pays
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
 from pfr_numpyro.regression.prior import RegressionPrior
-from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.variants import sampler_type
 from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import interval_tails, summarize
@@ -42,12 +40,9 @@ from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
 from pfr_numpyro.spectral import rank
-from pfr_numpyro.spectral.outliers import gross_responses, unexplained
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000
-# A standardised value is cut here, where it is wrong beyond doubt and a float32 can still square it.
-LARGEST = 1e8
 
 
 class PreparedRegression(NamedTuple):
@@ -56,13 +51,9 @@ class PreparedRegression(NamedTuple):
     job: Job
     seed: np.random.SeedSequence
     likelihood: Likelihood
-    table: Table
-    samples: Samples
-    design: Design
-    response: Response
+    training: Training
     n_factors: int
     noise_floor: float
-    robust: bool
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
@@ -116,13 +107,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _encode_response(self, y: pd.Series) -> Response:
         raise NotImplementedError
 
-    def _scale_response(self, response: Response, trusted: Bool[np.ndarray, " n"]) -> Response:
-        """The response of the samples, with the centre and divisor of the ``trusted`` ones."""
-        return response
-
-    def _read_samples(
-        self, X: Any, y: Any, groups: Any, robust: bool
-    ) -> tuple[Table, Samples, Design, Response]:
+    def _read_training(self, X: Any, y: Any, groups: Any, robust: bool) -> Training:
         table = read_table(X, min_rows=MIN_ROWS)
         y = read_response(y, table, type(self).__name__)
         if y.count() < MIN_ROWS:
@@ -131,70 +116,54 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             )
         response, groups = self._encode_response(y), read_groups(groups, table)
         require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
-        named = covariate_mask(table, self.covariates)
-        screened = fit_scaling(table.values).varies & ~named
-        samples = gather_samples(table.values, response.values, groups, screened, robust)
-        if (labelled := ~np.isnan(samples.y)).sum() < MIN_ROWS:
-            raise ValueError(
-                f"The {y.count()} rows with a response are repeats of {labelled.sum()} sample(s), and a "
-                f"fit needs {MIN_ROWS}. If they are separate samples, pass robust=False and no groups."
-            )
-        design = plan_design(samples.values, named, self.standardize, labelled, samples.ordinary)
-        gross = robust & gross_responses(samples.y)
-        response = self._scale_response(response._replace(values=samples.y), samples.ordinary & ~gross)
-        return table, samples, design, response
+        is_covariate = covariate_mask(table, self.covariates)
+        return prepare_training(
+            table,
+            response,
+            self._response_kind,
+            groups,
+            is_covariate,
+            standardize=self.standardize,
+            robust=robust,
+        )
 
     def _prepare(self, X: Any, y: Any, groups: Any = None) -> PreparedRegression:
         """All of ``fit`` that comes before the runner, and so every check of its input."""
         self._check_settings()
         prior = RegressionPrior.resolve(self.prior, dtype=self.dtype)
         variant = sampler_type(prior, self.sparse)
-        robust = bool(self.robust) and variant.can_be_robust
-        table, samples, design, response = self._read_samples(X, y, groups, robust)
-        predictors, n_groups = (
-            np.clip(design.predictors(samples.values), -LARGEST, LARGEST),
-            0 if samples.groups is None else int(samples.groups.max()) + 1,
-        )
-        ordinary, (n, p) = predictors[samples.ordinary], predictors.shape
-
-        error_prior = likelihoods_for(self._response_kind)[-1].error_prior(predictors, response.values)
-        covariates = design.standardized(samples.values, design.is_covariate)
-        error_prior = error_prior.doubting(~samples.ordinary).trusting_pivots(covariates, response.values)
-        if robust and not error_prior.rate:
-            # No likelihood can tell errors from this y's own tail, so only values far beyond it are left out.
-            gross = unexplained(gross_responses(response.values), predictors, response.values)
-            response = response._replace(values=np.where(gross, np.nan, response.values))
+        training = self._read_training(X, y, groups, bool(self.robust) and variant.can_be_robust)
+        ordinary, (n, p), n_groups = training.ordinary, training.predictors.shape, training.n_groups
         if isinstance(self.n_factors, str):
             capacity = variant.capacity(n_factors := variant.choose_n_factors(ordinary), n, p)
         else:
             capacity = n_factors = min(self.n_factors, rank.most_factors(*ordinary.shape))
-        options: dict[str, Any] = {"expected": self.expected_direct_effects, "n_groups": n_groups}
-        options["collapses_groups"] = collapsing_pays(n, p + capacity + covariates.shape[1] + 1, n_groups)
-        require_room(n, p + n_groups * options["collapses_groups"], self.num_chains, self.n_factors)
+        collapses = collapsing_pays(n, p + capacity + training.covariates.shape[1] + 1, n_groups)
+        require_room(n, p + n_groups * collapses, self.num_chains, self.n_factors)
         sampler = variant.build(
-            prior, self._response_kind, p, capacity, robust=robust and error_prior.rate > 0, **options
+            prior,
+            self._response_kind,
+            p,
+            capacity,
+            robust=training.error_prior is not None,
+            n_groups=n_groups,
+            collapses_groups=collapses,
+            expected=self.expected_direct_effects,
         )
         if n_factors and not (prior.noise_floor or prior.min_noise):
-            rank.refuse_improper(ordinary, n_factors, table.labels[design.is_predictor].tolist())
+            labels = training.table.labels[training.design.is_predictor]
+            rank.refuse_improper(ordinary, n_factors, labels.tolist())
 
         floor = rank.noise_floor(ordinary, n_factors, prior.noise_floor, prior.min_noise)
-        y, seed = (
-            np.clip((response.values - response.center) / response.scale, -LARGEST, LARGEST),
-            self._seed(),
-        )
-        data = prepare_data(
-            predictors, y, covariates, n_factors, floor, samples.weights, samples.groups, error_prior
-        )
+        data, seed = training.data(n_factors, floor), self._seed()
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
         thinning = 1 if isinstance(self.thinning, str) else self.thinning
         schedule = Schedule(self.num_warmup, self.num_samples, thinning, SNAPSHOTS)
-        inputs = data, Units.of(design, response.scale)
+        inputs = data, Units.of(training.design, training.response.scale)
         with numerics(self.dtype):
             job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
-        return PreparedRegression(
-            job, seed, sampler.likelihood, table, samples, design, response, n_factors, floor, robust
-        )
+        return PreparedRegression(job, seed, sampler.likelihood, training, n_factors, floor)
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.
@@ -202,23 +171,20 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         Rows with equal ``groups`` come from one sample or subject. They are averaged if their responses
         agree, and share a random effect if those differ.
         """
-        job, seed, likelihood, table, samples, design, response, n_factors, floor, robust = self._prepare(
-            X, y, groups
-        )
-        predictors, labels = design.predictors(samples.values), table.labels[design.is_predictor]
+        job, seed, likelihood, training, n_factors, floor = self._prepare(X, y, groups)
+        table, samples, design, response, predictors, *_ = training
         most = affordable_thinning(*predictors.shape) if isinstance(self.thinning, str) else self.thinning
         attempt = sample_regression(job, likelihood.noise_sites, seed, most, self.progress_bar)
-        run, ordinary = attempt.draws, predictors[samples.ordinary]
+        run, ordinary, labels = attempt.draws, training.ordinary, table.labels[design.is_predictor]
 
         tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites)
         if likelihood != likelihoods_for(self._response_kind)[0]:
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
-        wrong = (
-            run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else 1.0 * np.isnan(response.values)
-        )
+        left_out = 1.0 * np.isnan(response.values)
+        wrong = run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else left_out
         tree["training"] = training_group(samples, wrong, table.row_labels)
-        if robust and labels.size:
+        if training.robust and labels.size:
             tree["guard"] = guard_group(table, samples, design)
         axes = None
         if self.sparse:

@@ -36,7 +36,7 @@ class Design(NamedTuple):
 class Response(NamedTuple):
     """y as numbers, the centre and divisor that put it on the model's scale, and attributes to save."""
 
-    values: Float[np.ndarray, " sample"]
+    values: Float[np.ndarray, " _"]
     center: float
     scale: float
     attrs: dict[str, str]

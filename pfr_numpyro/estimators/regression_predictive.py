@@ -22,17 +22,24 @@ def guard_rows(
     """The rows with their wild cells pulled in, and each such move, cut to ``most_ranges`` of its column."""
     if guard is None:
         return values, csr_array(values.shape)
-    given = design.predictors(values)
+    # Most rows are in range, and are ruled out in the user's units, where that takes no copy.
+    low, high = np.full((2, len(design.scale)), [[-np.inf], [np.inf]])
+    low[design.is_predictor], high[design.is_predictor] = guard.low, guard.high
+    outside = (values < design.center + design.scale * low) | (values > design.center + design.scale * high)
+    candidates = np.flatnonzero(outside.any(axis=1))
+    given = design.predictors(values[candidates])
     guarded = guard.apply(given)
-    rows, places = np.nonzero(np.abs(guarded - given) > 0)
-    columns, reach = (
-        np.flatnonzero(design.is_predictor)[places],
+    if guarded is given:
+        return values, csr_array(values.shape)
+    rows, places = moved = np.nonzero(np.abs(guarded - given) > 0)
+    cells, reach = (
+        (candidates[rows], np.flatnonzero(design.is_predictor)[places]),
         most_ranges * (guard.high - guard.low)[places],
     )
-    values, scale = values.copy(), design.scale[columns]
-    values[rows, columns] = design.center[columns] + scale * guarded[rows, places]
-    moves = scale * np.clip(given[rows, places] - guarded[rows, places], -reach, reach)
-    return values, csr_array((moves, (rows, columns)), values.shape)
+    values, scale = values.copy(), design.scale[cells[1]]
+    values[cells] = design.center[cells[1]] + scale * guarded[moved]
+    moves = scale * np.clip(given[moved] - guarded[moved], -reach, reach)
+    return values, csr_array((moves, cells), values.shape)
 
 
 class Predictive:

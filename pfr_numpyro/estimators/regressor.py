@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from sklearn.base import RegressorMixin
 
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
@@ -81,11 +81,6 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
                 stacklevel=5,
             )
         return Response(numbers, 0.0, 1.0, {})
-
-    def _scale_response(self, response: Response, trusted: Bool[np.ndarray, " n"]) -> Response:
-        scaling = fit_scaling(np.where(trusted, response.values, np.nan)[:, None])
-        center, scale, _ = scaling if scaling.varies[0] else fit_scaling(response.values[:, None])
-        return response._replace(center=center[0], scale=scale[0])
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, on request, standard deviation. Gaps in X are integrated out."""

@@ -49,8 +49,8 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     return data._replace(response=response._replace(grams=grams))
 
 
-def group_columns(spec: Specification, data: ResponseData) -> Float[Array, "n g"]:
-    """A 0/1 column for each group."""
+def group_columns(spec: Specification, data: ResponseData) -> Float[Any, "n g"]:
+    """A 0/1 column for each group, in NumPy unless the data are JAX's."""
     codes = np.zeros(len(data.y), int) if data.groups is None else data.groups
     return 1.0 * (codes[:, None] == np.arange(spec.n_groups))
 

@@ -31,7 +31,7 @@ class ErrorPrior(NamedTuple):
     """
 
     rate: Float[Any, ""]
-    suspicion: Float[Any, " n"]
+    suspicion: Float[Any, " _"]
 
     @classmethod
     def even(cls, n: int, rate: Any = None) -> "ErrorPrior":

@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, Shaped
 
 from pfr_numpyro.kernel import rows
-from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_array, read_n_factors, read_table
+from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_n_factors
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.distributions import StrawdermanBerger
 from pfr_numpyro.regression.adapter import RegressionAdapter
+from pfr_numpyro.regression.arguments import read_data, read_error_prior, read_noise_floor, read_rows
 from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorState
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind
@@ -22,7 +22,6 @@ from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.variants import sampler_type
-from pfr_numpyro.spectral import rank
 
 
 class PartialFactor(NamedTuple):
@@ -86,12 +85,12 @@ def partial_factor(
     marginal
         The form for plain NUTS and SVI: the scores are integrated out, and coefficients are non-centred.
     """
-    block = _read_data(Block(RegressionAdapter, centered=not marginal), X, y, offset, covariates)
-    _read_rows(block, groups, weights)
+    block = read_data(Block(RegressionAdapter, centered=not marginal), X, y, offset, covariates)
+    read_rows(block, groups, weights)
     spec = _specify(
         block, prior, "binary" if binary else "continuous", n_factors, sparse=False, robust=robust
     )
-    errors = _read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
+    errors = read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
     return _state_model(block, spec, noise_floor, errors)
 
 
@@ -116,48 +115,14 @@ def sparse_partial_factor(
 
     ``expected_direct_effects`` fixes the prior mean number of predictors with a direct effect.
     """
-    block = _read_data(Block(RegressionAdapter), X, y, offset, covariates)
-    _read_rows(block, groups, weights)
+    block = read_data(Block(RegressionAdapter), X, y, offset, covariates)
+    read_rows(block, groups, weights)
     kind: ResponseKind = "binary" if binary else "continuous"
     spec = _specify(
         block, prior, kind, n_factors, sparse=True, robust=robust, expected=expected_direct_effects
     )
-    errors = _read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
+    errors = read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
     return _state_model(block, spec, noise_floor, errors)
-
-
-def _read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Block:
-    """Check the data, keep it as the block's inputs, and name its axes."""
-    n, p = read_table(block, X, None, None).shape
-    design = np.ones((n, 1))
-    if covariates is not None:
-        covariates = read_array("covariates", covariates, n, None)
-        design = (jnp if is_traced(covariates) else np).column_stack([design, covariates])
-    block.inputs |= {"design": design, "offset": read_array("offset", offset, *[n][: np.ndim(offset)])}
-    if y is not None:
-        block.inputs["y"] = read_array("y", y, n, gaps=True)
-    block.dimensions(row=n, feature=p, covariate=design.shape[1])
-    return block
-
-
-def _read_rows(block: Block, groups: Any, weights: Any) -> None:
-    """Check the rows' groups and weights, and keep them as the block's inputs."""
-    n = len(block.inputs["X"])
-    if weights is not None:
-        weights = block.inputs["weights"] = read_array("weights", weights, n)
-        if not is_traced(weights) and (weights <= 0).any():
-            raise ValueError("weights must be positive.")
-        if block.predicting or not block.centered:
-            raise ValueError("weights go with neither marginal=True nor Predictive.")
-    if groups is not None:
-        codes = block.inputs["groups"] = read_array("groups", groups, n)
-
-        def count() -> int:
-            if is_traced(codes) or (codes < 0).any() or (codes % 1).any():
-                raise ValueError("groups must be whole numbers from 0, and known outside jax.jit.")
-            return int(codes.max()) + 1
-
-        block.fact("n_groups", count)
 
 
 def _specify(
@@ -178,7 +143,7 @@ def _specify(
 def _state_model(
     block: Block, spec: RegressionSampler, noise_floor: Any, errors: ErrorPrior
 ) -> PartialFactor:
-    floor = block.inputs["noise_floor"] = _read_noise_floor(block, spec, noise_floor)
+    floor = block.inputs["noise_floor"] = read_noise_floor(block, spec, noise_floor)
     block.inputs["expected_error_rate"], block.inputs["suspicion"] = errors
     sigma = block.scale("sigma", spec.noise_prior)
     scales = [block.scale(term.scale_site, term.scale_prior) for term in spec.terms]
@@ -220,46 +185,6 @@ def _effect_of_each_group(block: Block, effects: Float[Array, " fitted"], scale:
     """Under ``Predictive``, groups past those of the fit are new, and draw their own."""
     new = max(block.facts["n_groups"] - len(effects), 0)
     return jnp.append(effects, scale * jax.random.normal(rows.prediction_key(), (new,))) if new else effects
-
-
-def _read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:
-    """The least ψ: as given, or else from X's residuals about its principal components."""
-    if given is not None:
-        if not is_traced(given) and not (np.ndim(given) == 0 and 0 <= given < np.inf):
-            raise ValueError(f"noise_floor must be a finite number of at least 0, not {given!r}.")
-        return given
-    if not spec.prior.noise_floor:
-        return spec.prior.min_noise
-    bounds = spec.prior.noise_floor, spec.prior.min_noise
-    return block.statistic("noise_floor", lambda X: rank.noise_floor(X, spec.n_factors, *bounds), ())
-
-
-def _read_error_prior(block: Block, likelihood: Likelihood, rate: Any, suspicion: Any) -> ErrorPrior:
-    """As given, or else as read from y, unless its values are hidden."""
-    if not (rate is None or is_traced(rate) or (np.ndim(rate) == 0 and 0 < rate <= 0.5)):
-        raise ValueError(f"expected_error_rate must lie in (0, 0.5], not {rate!r}.")
-    X, y = block.inputs["X"], block.inputs.get("y")
-    if suspicion is not None:
-        suspicion = read_array("suspicion", suspicion, len(X))
-        if not is_traced(suspicion) and ((suspicion < 0) | (suspicion >= 1)).any():
-            raise ValueError("suspicion must lie in [0, 1).")
-        return ErrorPrior.even(len(X), rate)._replace(suspicion=suspicion)
-    if rate is not None or y is None or not likelihood.has_errors:
-        return ErrorPrior.even(len(X), rate)
-
-    def read() -> np.ndarray:
-        known_X = np.zeros((len(X), 0)) if is_traced(X) else X
-        prior = ErrorPrior.even(len(X)) if is_traced(y) else likelihood.error_prior(known_X, y)
-        if not prior.rate:
-            raise ValueError(
-                "y is too short, or too nearly constant, to tell errors in it. Use robust=False."
-            )
-        if not (is_traced(y) or is_traced(design := block.inputs["design"])):
-            prior = prior.trusting_pivots(design[:, 1:], y)
-        return np.append(*prior)
-
-    values = block.fact("error_prior", read)
-    return ErrorPrior._make([values[0], values[1:]])
 
 
 def _observe_response(

@@ -58,22 +58,37 @@ class Guard(NamedTuple):
         margin = MARGIN * (self.high - self.low)
         low, high = self.low - margin, self.high + margin
         rows, guarded = np.flatnonzero(((low > X) | (high < X)).any(axis=1)), X
+        model = FactorModel(self.loadings, self.deviation**2, self.mean)
         for part in np.array_split(rows, rows.size * X.shape[1] // CELLS_AT_ONCE + 1) if rows.size else ():
             given = np.clip(X[part], -LARGEST, LARGEST)
-            scores = self._robust_scores(given, np.clip(given, low, high))
-            # The loadings' errors grow with the scores.
-            inflation = np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
-            share = self._kept_share(given, scores, inflation)
-            expected, reach = (
-                self.mean + share * scores @ self.loadings,
-                DEVIATIONS * self.deviation * inflation,
+            # Least squares shows that most rows need nothing: a wild cell keeps part of its residual.
+            large = (
+                np.abs(self._residuals(given, model.scores(given))) > DEVIATIONS / 2 * model.unexplained_share
             )
-            shrunk = np.where(share < 1, self.mean + share * (given - self.mean), X[part])
-            moved = np.clip(shrunk, np.minimum(low, expected - reach), np.maximum(high, expected + reach))
-            gross = np.abs(shrunk - moved) > GROSS_RANGES * (high - low)
-            guarded = X.copy() if guarded is X else guarded
-            guarded[part] = np.where(gross, expected, moved)
+            if (part := part[(large & ((given < low) | (given > high))).any(axis=1)]).size:
+                guarded = X.copy() if guarded is X else guarded
+                guarded[part] = self._pull_in(model, X[part], low, high)
         return guarded
+
+    def _pull_in(
+        self, model: FactorModel, X: Rows, low: Float[np.ndarray, " p"], high: Float[np.ndarray, " p"]
+    ) -> Rows:
+        """The scores are those of Student t residuals.
+
+        A wild cell can drag them to a false optimum, so they start from both the raw and the clipped row.
+        """
+        X = np.clip(X, -LARGEST, LARGEST)
+        first, second = (self._reweighted(model, X, model.scores(x)) for x in (X, np.clip(X, low, high)))
+        scores = np.where((self._loss(X, first) < self._loss(X, second))[:, None], first, second)
+        # The loadings' errors grow with the scores.
+        inflation = np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
+        share, reach = self._kept_share(X, scores, inflation), DEVIATIONS * self.deviation * inflation
+        expected, shrunk = (
+            self.mean + share * scores @ self.loadings,
+            np.where(share < 1, self.mean + share * (X - self.mean), X),
+        )
+        moved = np.clip(shrunk, np.minimum(low, expected - reach), np.maximum(high, expected + reach))
+        return np.where(np.abs(shrunk - moved) > GROSS_RANGES * (high - low), expected, moved)
 
     def _kept_share(
         self, X: Rows, scores: Float[np.ndarray, "n k"], inflation: np.ndarray
@@ -85,20 +100,6 @@ class Guard(NamedTuple):
         off = median / np.minimum(inflation, MOST_INFLATION) / WILD_MEDIAN
         out = np.linalg.norm(scores, axis=1, keepdims=True) / (np.sqrt(scores.shape[1]) + DEVIATIONS)
         return np.maximum(np.minimum(off, out) if scores.size else off, 1) ** -2
-
-    def _robust_scores(self, X: Rows, clipped: Rows) -> Float[np.ndarray, "n k"]:
-        """Those of Student t residuals, by reweighted least squares.
-
-        A wild cell can drag them to a false optimum, so they start from both the raw and the clipped row.
-        """
-        model = FactorModel(self.loadings, self.deviation**2, self.mean)
-        scores = model.scores(X)
-        redo = (np.abs(self._residuals(X, scores)) > DEVIATIONS / 2 * model.unexplained_share).any(axis=1)
-        if redo.any():
-            first, second = (self._reweighted(model, X[redo], model.scores(x[redo])) for x in (X, clipped))
-            better = self._loss(X[redo], first) < self._loss(X[redo], second)
-            scores[redo] = np.where(better[:, None], first, second)
-        return scores
 
     def _residuals(self, X: Rows, scores: Float[np.ndarray, "n k"]) -> Rows:
         return np.nan_to_num(X - self.mean - scores @ self.loadings) / self.deviation
