@@ -58,7 +58,8 @@ def _groups(samples: Samples, y: pd.Series | None) -> Int[np.ndarray, " n"] | No
     if y is None or samples.named_groups is not None:
         return samples.named_groups
     predictors, levels = samples.X.drop(columns=samples.covariates).to_numpy(), pd.factorize(y)[0]
-    found = find_repeats(predictors, np.where(levels < 0, np.nan, levels), np.zeros(len(y), int))
+    numbers = y.to_numpy() if y.dtype.kind == "f" else np.where(levels < 0, np.nan, levels)
+    found = find_repeats(predictors, numbers, np.zeros(len(y), int))
     if len(np.unique(found)) == len(y):
         return None
     log.info("Rows that repeat each other stay together in the evaluation.")

@@ -101,7 +101,7 @@ def read_samples(config: Config) -> Samples:
     log.info("Read %d samples of %d features.", *X.shape)
     log_gaps(X)
     if groups is None and ids.has_duplicates:
-        log.info("Rows that share an id are taken as one sample or subject.")
+        log.info("Rows that share an id form a group.")
     return Samples(X, responses, [*covariates], levels, groups, id_label or None)
 
 

@@ -32,10 +32,8 @@ def guard_rows(
     if guarded is given:
         return values, csr_array(values.shape)
     rows, places = moved = np.nonzero(np.abs(guarded - given) > 0)
-    cells, reach = (
-        (candidates[rows], np.flatnonzero(design.is_predictor)[places]),
-        most_ranges * (guard.high - guard.low)[places],
-    )
+    cells = candidates[rows], np.flatnonzero(design.is_predictor)[places]
+    reach = most_ranges * (guard.high - guard.low)[places]
     values, scale = values.copy(), design.scale[cells[1]]
     values[cells] = design.center[cells[1]] + scale * guarded[moved]
     moves = scale * np.clip(given[moved] - guarded[moved], -reach, reach)

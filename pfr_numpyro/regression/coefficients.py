@@ -135,16 +135,8 @@ def move_latent(
     weighted, factorization = spec.likelihood.move_collapsed(stream, system, factorization, shown)
     if errors is not None:
         system = system._replace(design=system.design._replace(response=weighted))
-        scan = partial(
-            wrong_responses.scan_collapsed,
-            spec.likelihood,
-            stream,
-            system,
-            factorization,
-            errors,
-            data,
-            roots,
-        )
+        arguments = spec.likelihood, stream, system, factorization, errors, data, roots
+        scan = partial(wrong_responses.scan_collapsed, *arguments)
         if spec.error_scan_interval == 1:
             weighted, factorization, flags = scan()
         else:

@@ -69,9 +69,8 @@ def read_error_prior(X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) ->
     units, n = np.nan_to_num(np.abs(robust_units(y[:, None])[0])).sum(axis=1), int((~np.isnan(y)).sum())
     sizes, few = np.sort(units)[::-1][:n], min(FEW_ERRORS, n // 6)
     top = sizes[: max(n // 10, few, gross_responses(y).sum())]
-    apart = (
-        int(np.flatnonzero((top > DEVIATIONS) & (top > JUMP * sizes[1 : len(top) + 1])).max(initial=-1)) + 1
-    )
+    jumps = np.flatnonzero((top > DEVIATIONS) & (top > JUMP * sizes[1 : len(top) + 1]))
+    apart = int(jumps.max(initial=-1)) + 1
     first = max(few, apart)
     ends = first + np.arange(min(TAIL_VALUES, n // 6), n // 4 + 1)
     if not (few and sizes[ends[-1]]):

@@ -171,10 +171,8 @@ def _state_model(
     else:
         mean = mean + scores @ effects.theta_star + X @ effects.gamma
     block.inputs["mean"] = mean
-    y, unit = (
-        _observe_response(block, spec.likelihood, errors, mean, sigma),
-        spec.likelihood.unit(residual_sd),
-    )
+    y = _observe_response(block, spec.likelihood, errors, mean, sigma)
+    unit = spec.likelihood.unit(residual_sd)
     beta = block.record("beta", marginal.beta / unit, "feature")
     intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
     residual_sd = block.record("residual_sd", residual_sd)

@@ -83,10 +83,8 @@ class Guard(NamedTuple):
         # The loadings' errors grow with the scores.
         inflation = np.sqrt(1 + (scores**2).sum(axis=1, keepdims=True) / self.n_rows)
         share, reach = self._kept_share(X, scores, inflation), DEVIATIONS * self.deviation * inflation
-        expected, shrunk = (
-            self.mean + share * scores @ self.loadings,
-            np.where(share < 1, self.mean + share * (X - self.mean), X),
-        )
+        expected = self.mean + share * scores @ self.loadings
+        shrunk = np.where(share < 1, self.mean + share * (X - self.mean), X)
         moved = np.clip(shrunk, np.minimum(low, expected - reach), np.maximum(high, expected + reach))
         return np.where(np.abs(shrunk - moved) > GROSS_RANGES * (high - low), expected, moved)
 

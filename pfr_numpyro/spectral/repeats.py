@@ -77,10 +77,8 @@ def _closest_repeats(
 
     samples = _components(nearest, linked | near)
     if own_readings:
-        tolerance, ordered = (
-            CLOSE * np.subtract(*np.nanquantile(y, [0.84, 0.16])) / 2,
-            np.sort(y[~unlabelled]),
-        )
+        tolerance = CLOSE * np.subtract(*np.nanquantile(y, [0.84, 0.16])) / 2
+        ordered = np.sort(y[~unlabelled])
         close = together & (np.abs(y[nearest] - y[:, None]) <= tolerance)
         sharing = np.searchsorted(ordered, y + tolerance, "right") - np.searchsorted(ordered, y - tolerance)
         wider = _far_closer(distances, close, np.zeros_like(close), np.maximum(sharing - 1, 0), p, levels=0)
