@@ -25,7 +25,12 @@ def measure(seed, odd):
         X[row] = X[row] * rng.uniform(2, 10) if rng.random() < 0.5 else X[row] + rng.uniform(1, 5)
     model = PartialFactorRegressor(sparse=True, random_state=seed, **ONE_CHAIN).fit(X, y)
     true = model.select(fdr=0.1).index < len(EFFECTS)
-    return {"false share": (~true).sum() / max(len(true), 1), "power": true.sum() / len(EFFECTS)}
+    named = model.training_outliers()["outlier"].mean()
+    return {
+        "false share": (~true).sum() / max(len(true), 1),
+        "power": true.sum() / len(EFFECTS),
+        "named": named,
+    }
 
 
 if __name__ == "__main__":

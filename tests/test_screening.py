@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pfr_numpyro import datasets
 from pfr_numpyro.estimators.regression_samples import gather_samples
 from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.regression.error_prior import USUAL_RATE, read_error_prior
@@ -213,6 +214,16 @@ def test_a_row_that_carries_a_factor_is_named_though_another_is_like_it():
     scores[:2, 2] = 0.3
     found = screen(scores @ rng.normal(size=(3, 100)) + 0.01 * rng.normal(size=(60, 100)))
     assert np.flatnonzero(found.carries_factor | (found.weights < 1)).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", [[30, 31], [32, 36], [35, 36], [31, 33, 35]])
+def test_a_few_samples_of_another_kind_are_named_and_kept(kind):
+    """The third series of extractions lies 40 standard deviations from the other two in some bands."""
+    X, y, _ = (np.asarray(part) for part in datasets.load_pectin())
+    rows = [*kind, *range(30)]
+    found = screen(X[rows], y[rows])
+    assert found.carries_factor[: len(kind)].all() and (found.weights[: len(kind)] == 1).all()
+    assert not found.cells.any()
 
 
 def test_the_prior_on_errors_follows_the_tail_of_y():

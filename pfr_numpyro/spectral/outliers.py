@@ -4,11 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.linalg import orth
 from scipy.stats import linregress
 
 from pfr_numpyro.spectral.components import fill_gaps, held_out_models, least_noise
-from pfr_numpyro.spectral.gross_values import FEWEST_VALUES, column_medians, gross_values, robust_units
+from pfr_numpyro.spectral.gross_values import (
+    FEWEST_VALUES,
+    LEAST_JUMP,
+    column_medians,
+    gross_values,
+    robust_units,
+)
 from pfr_numpyro.spectral.rank import centered, choose_n_factors, principal_scores
+from pfr_numpyro.spectral.screening import unit_columns
 
 MOST_FACTORS = 10
 FOLDS = 5
@@ -21,6 +29,8 @@ TRIMMED_SHARE = 0.05
 ROW_DEVIATIONS, LEAST_DISTANCE = 4.0, 1.5
 # Odd rows are a population if more than this many are alike, unless they are many times too large as well.
 MOST_ALIKE, LEAST_COSINE, MOST_SIZE = 3, 0.5, 5.0
+# Even two are a kind of sample if they are this alike, and other units explain under this share of each.
+KIND_COSINE, UNITS_SHARE = 0.8, 0.5
 # Large scores excuse residuals up to this many times the usual, and a row up to this many times the size.
 MOST_INFLATION, GROSS_SIZE = 2.0, 15.0
 # A column singles rows out if they hold this share of its variance.
@@ -39,7 +49,7 @@ class Screen(NamedTuple):
     """``distance`` is the size of a row's residuals from the other rows' factors, over the median row's.
 
     A wild row has a weight under one, which brings it down to the size of an ordinary row. A row that
-    ``carries_factor`` is far out along a direction in which few others vary, and otherwise ordinary.
+    ``carries_factor`` is far out along a direction in which few others vary, and is kept.
     """
 
     cells: Bool[np.ndarray, "n p"]
@@ -56,22 +66,36 @@ def screen(X: Table, y: ByRow | None = None) -> Screen:
     """A cell is gross if it is far beyond its column's others, and neither the factors nor y explain it."""
     (n, p), deviations = X.shape, X - column_medians(X)
     (_, distance, weights, carriers), suspects = Screen.blank(n, p), gross_values(deviations)
-    units, usable = robust_units(X)
-    units, explained = np.clip(units, -LARGEST, LARGEST), np.zeros((n, p), bool)
+    unclipped, usable = robust_units(X)
+    units, explained = np.clip(unclipped, -LARGEST, LARGEST), np.zeros((n, p), bool)
     if n >= FEWEST_VALUES and units.shape[1] >= FEWEST_COLUMNS:
         whole = suspects[:, usable].sum(axis=1, keepdims=True) > max(MOST_GROSS_CELLS * units.shape[1], 1)
         rows = np.where(suspects[:, usable] & ~whole, np.nan, units)
+        scale = np.nanmax(np.abs(deviations[:, usable]), axis=0) / np.nanmax(np.abs(unclipped), axis=0)
+        changes = np.column_stack(
+            [column_medians(X)[usable] / scale, scale.min() / scale, np.ones(len(scale))]
+        )
         # Folds follow the rows' sizes, so that their order changes nothing.
         order = np.argsort(_sizes(rows), kind="stable")
-        distance, weights, carriers, expected = (part[order.argsort()] for part in _screen_rows(rows[order]))
+        distance, weights, carriers, expected = (
+            part[order.argsort()] for part in _screen_rows(rows[order], changes)
+        )
         explained[:, usable] = np.abs(units - expected) < np.abs(units) / 2
         suspects = gross_values(deviations * np.sqrt(weights)[:, None])
+        if carriers.sum() > 1:  # The rows of a kind explain each other's large cells.
+            sizes = np.nan_to_num(np.abs(deviations[carriers]))
+            explained[carriers] |= np.sort(sizes, axis=0)[-2] > sizes / LEAST_JUMP
     cells = suspects & ~explained
     return Screen(cells if y is None else cells & ~_borne_out(X, cells, y), distance, weights, carriers)
 
 
-def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Bool[np.ndarray, " n"], Table]:
-    """The rows' fields of a ``Screen``, and what the other rows' factors make of its cells."""
+def _screen_rows(
+    X: Table, changes: Float[np.ndarray, "p 3"]
+) -> tuple[ByRow, ByRow, Bool[np.ndarray, " n"], Table]:
+    """The rows' fields of a ``Screen``, and what the other rows' factors make of its cells.
+
+    ``changes`` are the directions in which a row moves if it is scaled or shifted.
+    """
     n, size = len(X), _relative(_sizes(X))
     # No row may start with more than about twice the usual pull.
     pulled = X / np.maximum(size / 2, 1)[:, None]
@@ -91,13 +115,27 @@ def _screen_rows(X: Table) -> tuple[ByRow, ByRow, Bool[np.ndarray, " n"], Table]
     odd = _beyond(distance)
     directions = np.nan_to_num(residuals[odd])
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    alike = (directions @ directions.T > LEAST_COSINE).sum(axis=1)
-    odd[odd] = (alike <= MOST_ALIKE) | (size[odd] > MOST_SIZE)
+    cosines, kind = directions @ directions.T, np.zeros(n, bool)
+    natural = ~_in_other_units(np.nan_to_num(X[odd]), changes)
+    kind[odd] = natural & ((cosines[:, natural] > KIND_COSINE).sum(axis=1) > 1)
+    few = (cosines > LEAST_COSINE).sum(axis=1) <= MOST_ALIKE
+    carriers[odd] |= kind[odd] & (few | (size[odd] > MOST_SIZE))
+    odd[odd] = (few | (size[odd] > MOST_SIZE)) & ~kind[odd]
     residuals, expected, lengths = _held_out(X, pulled, n_factors, ~odd)
     distance = _relative(_sizes(residuals))
-    wild = (odd & _beyond(distance)) | (_beyond(size) & (size > GROSS_SIZE))
+    wild = (odd & _beyond(distance)) | (_beyond(size) & (size > GROSS_SIZE) & ~kind)
     excess = np.maximum.reduce([distance, size, _relative(lengths)])
     return distance, np.where(wild, excess, 1) ** -2.0, carriers & ~wild, expected
+
+
+def _in_other_units(X: Table, changes: Float[np.ndarray, "p 3"]) -> Bool[np.ndarray, " n"]:
+    """Whether each row is mostly such a change, or shrinks to a quarter once a multiplier is undone."""
+    medians, squares = changes[:, 0], (X**2).sum(axis=1)
+    offset = np.abs(medians) > 1
+    growth = np.median(X[:, offset] / medians[offset], axis=1) if offset.any() else np.zeros(len(X))
+    undone = ((X - np.outer(growth, medians)) ** 2).sum(axis=1) / np.maximum(1 + growth, 1) ** 2
+    explained = ((X @ orth(unit_columns(changes))) ** 2).sum(axis=1)
+    return (explained > UNITS_SHARE * squares) | (undone < UNITS_SHARE**4 * squares)
 
 
 def _held_out(
