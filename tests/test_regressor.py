@@ -72,7 +72,7 @@ def test_predictions_are_those_of_the_draws(fitted):
 def log_likelihood(model):
     sds = model.idata_.posterior["residual_sd"].values[..., None]
     rate, center, scale = model.idata_.posterior["error_rate"].values[..., None], y.mean(), y.std()
-    rate = model._prepare(X, y).job.data[0].response.error_prior.probabilities(rate)
+    rate = model._prepare(X, y).training.error_prior.probabilities(rate)
     right = stats.norm.pdf(y.to_numpy(), prediction_draws(model, X), sds)
     return np.log((1 - rate) * right + rate * stats.cauchy.pdf(y.to_numpy(), center, 2 * scale))
 

@@ -356,7 +356,7 @@ def test_the_numpyro_model_states_the_estimators_prior_on_errors():
     with numerics("float64"), handlers.seed(rng_seed=0), handlers.trace() as trace:
         found = models.partial_factor(X, y, 1, robust=True, marginal=True)
         log_probability = trace["y"]["fn"].log_prob(y)
-    prior = PartialFactorRegressor()._prepare(X, y).job.data[0].response.error_prior
+    prior = PartialFactorRegressor()._prepare(X, y).training.error_prior
     rates = np.where(prior.suspicion > 0, prior.suspicion, float(trace["error_rate"]["value"]))
     expected = (1 - rates) * stats.norm.pdf(y, found.mean, found.sigma) + rates * stats.cauchy.pdf(y, 0, 2)
     np.testing.assert_allclose(log_probability, np.log(expected))
