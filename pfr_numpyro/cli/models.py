@@ -114,19 +114,24 @@ class Regression(Supervised):
         return pd.DataFrame({"predicted": mean, "sd": sd, "lower": lower, "upper": upper}, X.index)
 
     def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
-        fits = {"pls": baselines.fit_pls, "ridge": baselines.fit_ridge}
+        fits = {"pls": baselines.fit_pls, "ridge": baselines.fit_ridge, "lasso": baselines.fit_lasso}
         return {name: fit(X, y, groups).predict(new) for name, fit in fits.items()}
 
     def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
         observed = held_out["observed"]
         predicted = held_out[["predicted", *baseline_names]].rename(columns={"predicted": self.name})
-        mse = (predicted.sub(observed, axis=0) ** 2).mean()
+        errors = predicted.sub(observed, axis=0)
+        mse, sep = (errors**2).mean(), errors.std(ddof=1)
         coverage = pd.Series({self.name: observed.between(held_out["lower"], held_out["upper"]).mean()})
         columns = {
             "rmse": np.sqrt(mse),
             "mse": mse,
             "r2": 1 - mse / observed.var(ddof=0),
             "coverage": coverage,
+            "rmsep": np.sqrt(mse),
+            "bias": errors.mean(),
+            "sep": sep,
+            "rpd": observed.std(ddof=1) / sep,
         }
         return pd.DataFrame(columns, predicted.columns)
 

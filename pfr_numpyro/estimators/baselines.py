@@ -6,15 +6,17 @@ and standardises the columns. Rows that share a value of ``groups`` stay in one 
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.decomposition import PCA
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LassoCV, LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, lars_path
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -65,7 +67,13 @@ def fit_pls(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipe
 
 def fit_lasso(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
     """The lasso, with the penalty of least cross-validated squared error."""
-    return _fit(X, y, groups, lambda X, y, splits: LassoCV(cv=splits, max_iter=10_000), rotate=False)
+
+    def tune(X: Predictors, y: Response, splits: Splits) -> _Lasso:
+        penalties = _emptying_penalty(X, y) * np.logspace(0, -3, 100)
+        best = _best_on_path(X, y, splits, lambda train: _lasso_path(X[train], y[train], penalties))
+        return _Lasso(penalties[best])
+
+    return _fit(X, y, groups, tune, rotate=False)
 
 
 def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
@@ -122,3 +130,42 @@ def _best_on_path(X: Predictors, y: Response, splits: Splits, path: Callable[[Ro
         predicted = y[train].mean() + (X[test] - X[train].mean(axis=0)) @ path(train)
         errors.append((predicted - y[test, None]) ** 2)
     return int(np.concatenate(errors).mean(axis=0).argmin())
+
+
+class _Lasso(RegressorMixin, BaseEstimator):
+    """The model of scikit-learn's ``Lasso(alpha)``, solved by ``_lasso_path``."""
+
+    def __init__(self, alpha: float) -> None:
+        self.alpha = alpha
+
+    def fit(self, X: Predictors, y: Response) -> Self:
+        self.coef_ = _lasso_path(X, y, np.array([self.alpha]))[:, 0]
+        self.intercept_ = y.mean() - X.mean(axis=0) @ self.coef_
+        return self
+
+    def predict(self, X: Predictors) -> Response:
+        return self.intercept_ + X @ self.coef_
+
+
+def _emptying_penalty(X: Predictors, y: Response) -> float:
+    """The least penalty at which the lasso keeps no column."""
+    return float(np.abs((y - y.mean()) @ X).max() / len(y))
+
+
+def _lasso_path(X: Predictors, y: Response, penalties: Float[np.ndarray, " candidate"]) -> Coefficients:
+    """By least angle regression, as coordinate descent is slow to converge on collinear columns."""
+    # The solver's tolerances are absolute, so y is put in units of the least penalty.
+    unit = penalties.min()
+    if unit == 0:
+        return np.zeros((X.shape[1], len(penalties)))
+    # Columns that tie exactly, as binary markers do, would end the path early. They have unit variance.
+    X = X + np.random.default_rng(0).normal(scale=1e-6, size=X.shape)
+    X, y = X - X.mean(axis=0), (y - y.mean()) / unit
+    # On smooth spectra a kept column slides along its neighbours, which takes a step for each.
+    steps = 5000 + 2 * min(X.shape)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        knots, _, path = lars_path(X, y, Gram="auto", method="lasso", alpha_min=1, max_iter=steps)
+    # The path is linear between its knots.
+    position = np.interp(-penalties / unit, -knots, np.arange(len(knots)))
+    weights = np.maximum(0, 1 - np.abs(np.arange(len(knots))[:, None] - position))
+    return unit * path @ weights
