@@ -76,15 +76,25 @@ def fit_lasso(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pi
     return _fit(X, y, groups, tune, rotate=False)
 
 
-def fit_logistic_ridge(X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Pipeline:
-    """Logistic regression on two classes, with the ridge penalty of least cross-validated Brier score."""
+def fit_logistic_ridge(
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike | None = None,
+    *,
+    scoring: str = "neg_brier_score",
+    decades: int = 7,
+) -> Pipeline:
+    """Logistic regression on two classes, with the ridge penalty of best cross-validated ``scoring``.
+
+    The penalties tried fall over ``decades`` powers of ten, from one that leaves nearly the intercept alone.
+    """
 
     def tune(X: Predictors, y: Response, splits: Splits) -> LogisticRegression:
         model = LogisticRegression(solver="newton-cholesky")
-        penalties = np.sum(X**2) * np.logspace(1, -6, 15)
+        penalties = np.sum(X**2) * np.logspace(1, 1 - decades, 2 * decades + 1)
         # scikit-learn 1.10 replaced C by its inverse.
         grid = {"alpha": penalties} if "alpha" in model.get_params() else {"C": 1 / penalties}
-        search = GridSearchCV(model, grid, cv=splits, scoring="neg_brier_score", refit=False)
+        search = GridSearchCV(model, grid, cv=splits, scoring=scoring, refit=False)
         return model.set_params(**search.fit(X, y == y[0]).best_params_)
 
     return _fit(X, y, groups, tune, stratify=True)
