@@ -8,4 +8,6 @@ from pfr_numpyro.kernel.shrinkage import horseshoe as horseshoe
 from pfr_numpyro.kernel.shrinkage import point_mass as point_mass
 from pfr_numpyro.regression.model import partial_factor as partial_factor
 from pfr_numpyro.regression.model import sparse_partial_factor as sparse_partial_factor
+from pfr_numpyro.spectral.kernels import read_kernels as read_kernels
 from pfr_numpyro.spectral.rank import choose_n_factors as choose_n_factors
+from pfr_numpyro.spectral.spectrum import read_spectrum as read_spectrum

@@ -106,6 +106,8 @@ class RegressionArguments(EstimatorArguments):
     expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
     sparse: bool | None = None
     robust: bool | None = None
+    spectrum: bool | Literal["auto"] | None = None
+    nonlinear: bool | None = None
 
 
 class CovarianceArguments(EstimatorArguments):

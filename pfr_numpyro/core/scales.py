@@ -20,11 +20,12 @@ GRID_POINTS = 16
 
 
 class ScalePrior(NamedTuple):
-    """The density ∝ s^(2 shape − 1) (1 + s²)^−(shape + 1/2) of a scale s in (low, high)."""
+    """The density ∝ s^(2 shape − 1) (1 + s²)^−(shape + tail) of a scale s in (low, high)."""
 
     shape: float = HALF_CAUCHY
     low: float = 0.0
     high: float = math.inf
+    tail: float = 0.5
 
     def start_near(self, typical: float, rng: np.random.Generator) -> np.float64:
         """A random starting value inside the bounds."""
@@ -33,8 +34,8 @@ class ScalePrior(NamedTuple):
 
 def log_scale_density(log_scale: Float[Array, "*batch"], prior: ScalePrior) -> Float[Array, "*batch"]:
     """The prior's log density for the scale's logarithm, up to a constant."""
-    shape, low, high = prior
-    density = 2 * shape * log_scale - (shape + 0.5) * jnp.log1p(jnp.exp(2 * log_scale))
+    shape, low, high, tail = prior
+    density = 2 * shape * log_scale - (shape + tail) * jnp.log1p(jnp.exp(2 * log_scale))
     return jnp.where((log_scale > jnp.log(low)) & (log_scale < jnp.log(high)), density, -jnp.inf)
 
 

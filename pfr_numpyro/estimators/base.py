@@ -84,6 +84,7 @@ class BayesianEstimator(BaseEstimator):
         parameters = json.loads(tree.attrs.pop("parameters"))
         if "robust" in cls._get_param_names():
             parameters.setdefault("robust", False)  # Format 1 has only plain fits.
+            parameters.setdefault("spectrum", False)  # The derivative term came with format 3.
         if isinstance(parameters["prior"], dict):
             parameters["prior"] = cls.prior_type(**parameters["prior"])
         if parameters.get("covariates") is not None:

@@ -24,6 +24,7 @@ from pfr_numpyro.estimators.regression_predictive import Predictive, guard_rows
 from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
 from pfr_numpyro.estimators.regression_samples import read_groups
 from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
+from pfr_numpyro.estimators.regression_terms import AddedTerms, added_groups, read_added_terms, stored_terms
 from pfr_numpyro.estimators.regression_training import Training, prepare_training
 from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
 from pfr_numpyro.estimators.selection import SelectionMixin
@@ -40,6 +41,8 @@ from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
 from pfr_numpyro.spectral import rank
+from pfr_numpyro.spectral.kernels import VIEWS
+from pfr_numpyro.spectral.spectrum import BANDS
 
 SNAPSHOTS = 25
 DEFAULT_SAMPLES = 1000
@@ -54,6 +57,8 @@ class PreparedRegression(NamedTuple):
     training: Training
     n_factors: int
     noise_floor: float
+    added: AddedTerms
+    term_names: list[str]
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
@@ -70,6 +75,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         *,
         prior: str | RegressionPrior = "default",
         robust: bool = True,
+        spectrum: bool | str = "auto",
+        nonlinear: bool = False,
         standardize: bool = True,
         covariates: Any = None,
         sparse: bool = False,
@@ -85,6 +92,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self.n_factors = n_factors
         self.prior = prior
         self.robust = robust
+        self.spectrum = spectrum
+        self.nonlinear = nonlinear
         self.standardize = standardize
         self.covariates = covariates
         self.sparse = sparse
@@ -101,6 +110,16 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         super()._check_settings()
         require_flag("sparse", self.sparse)
         require_flag("robust", self.robust)
+        require_flag("nonlinear", self.nonlinear)
+        if not (isinstance(self.spectrum, str) and self.spectrum == "auto"):
+            require_flag('spectrum, unless "auto",', self.spectrum)
+        if not sampler_type(RegressionPrior.resolve(self.prior), self.sparse).takes_added_terms:
+            for name in ("nonlinear", "spectrum"):
+                if getattr(self, name) and getattr(self, name) != "auto":
+                    raise ValueError(
+                        f'{name}=True goes with neither sparse=True nor prior="paper". Its terms use every '
+                        "column, so a zero coefficient would no longer mean that a column has no effect."
+                    )
         if self.expected_direct_effects is not None and not self.sparse:
             raise ValueError("expected_direct_effects needs sparse=True.")
 
@@ -138,8 +157,14 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             capacity = variant.capacity(n_factors := variant.choose_n_factors(ordinary), n, p)
         else:
             capacity = n_factors = min(self.n_factors, rank.most_factors(*ordinary.shape))
-        collapses = collapsing_pays(n, p + capacity + training.covariates.shape[1] + 1, n_groups)
-        require_room(n, p + n_groups * collapses, self.num_chains, self.n_factors)
+        wanted = (
+            self.spectrum if variant.takes_added_terms and (capacity or self.spectrum != "auto") else False
+        )
+        added = read_added_terms(training, wanted, self.nonlinear)
+        width = p + n * self.nonlinear
+        collapses = collapsing_pays(n, width + capacity + training.covariates.shape[1] + 1, n_groups)
+        caches = BANDS * bool(added.spectrum) + 3 * len(VIEWS) * self.nonlinear
+        require_room(n, width + n_groups * collapses, self.num_chains, self.n_factors, caches)
         sampler = variant.build(
             prior,
             self._response_kind,
@@ -148,6 +173,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             robust=training.error_prior is not None,
             n_groups=n_groups,
             collapses_groups=collapses,
+            spectrum=added.spectrum,
+            kernels=added.kernels,
             expected=self.expected_direct_effects,
         )
         if n_factors and not (prior.noise_floor or prior.min_noise):
@@ -155,7 +182,12 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             rank.refuse_improper(ordinary, n_factors, labels.tolist())
 
         floor = rank.noise_floor(ordinary, n_factors, prior.noise_floor, prior.min_noise)
-        data, seed = training.data(n_factors, floor), self._seed()
+        data, seed = training.data(n_factors, floor, added.spectrum), self._seed()
+        if added.kernels is not None:
+            features = zip(
+                sampler.kernel_places, added.kernels.expand(added.kernels.rows).features, strict=True
+            )
+            data = data._replace(response=data.response._replace(features=dict(features)))
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
         thinning = 1 if isinstance(self.thinning, str) else self.thinning
@@ -163,7 +195,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         inputs = data, Units.of(training.design, training.response.scale)
         with numerics(self.dtype):
             job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
-        return PreparedRegression(job, seed, sampler.likelihood, training, n_factors, floor)
+        return PreparedRegression(
+            job, seed, sampler.likelihood, training, n_factors, floor, added, sampler.explaining_terms
+        )
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.
@@ -171,13 +205,14 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         Rows with equal ``groups`` come from one sample or subject. They are averaged if their responses
         agree, and share a random effect if those differ.
         """
-        job, seed, likelihood, training, n_factors, floor = self._prepare(X, y, groups)
+        job, seed, likelihood, training, n_factors, floor, added, term_names = self._prepare(X, y, groups)
         table, samples, design, response, predictors, *_ = training
         most = affordable_thinning(*predictors.shape) if isinstance(self.thinning, str) else self.thinning
         attempt = sample_regression(job, likelihood.noise_sites, seed, most, self.progress_bar)
         run, ordinary, labels = attempt.draws, training.ordinary, table.labels[design.is_predictor]
 
-        tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites)
+        tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites, term_names)
+        tree |= added_groups(added)
         if likelihood != likelihoods_for(self._response_kind)[0]:
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
@@ -207,6 +242,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if not (matches := [each for each in listed if named in (None, each.name)]):
             raise ValueError(f"This model has the likelihood {named!r}, which this release lacks.")
         self._likelihood, self._guard = matches[0], read_guard(idata)
+        spectrum, self._kernels = stored_terms(idata)
+        places = np.flatnonzero(self._design.is_predictor)
+        self._stretches = (
+            [places[[start, stop - 1]] for start, stop in spectrum.stretches] if spectrum else []
+        )
         self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
@@ -226,6 +266,22 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         check_is_fitted(self)
         table = summarize(self.idata_["posterior"].dataset["beta"].values, self._labels, prob)
         return table.assign(**self._inclusion_columns()) if self._is_sparse else table
+
+    def term_shares(self, prob: float = 0.9) -> pd.DataFrame:
+        """Each term's share of the explained variance: its posterior mean and central interval."""
+        check_is_fitted(self)
+        if "share" not in self.idata_["posterior"]:
+            raise ValueError("This model was saved before format 3, and has no shares. Fit it again.")
+        shares = self.idata_["posterior"].dataset["share"]
+        lower, upper = np.quantile(shares.values, interval_tails(prob), axis=(0, 1))
+        columns = {"share": shares.values.mean(axis=(0, 1), dtype=float), "lower": lower, "upper": upper}
+        return pd.DataFrame(columns, pd.Index(shares["term"].values.tolist(), name="term"))
+
+    @property
+    def spectrum_(self) -> list[tuple[Any, Any]]:
+        """The first and last label of each stretch of columns that the fit took for a spectrum."""
+        check_is_fitted(self)
+        return [tuple(self._labels[ends].tolist()) for ends in self._stretches]
 
     def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
         """Factor scores, strongest factor first."""
@@ -287,5 +343,13 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         sds = np.sqrt(sds**2 + self.idata_["posterior"].attrs.get("scan_variance", 0))
         values, doubt = guard_rows(self._guard, design, values, self._most_doubt)
         return Predictive(
-            values, doubt, sds, self.idata_, design, self._factor_model, self.coef_, self.intercept_
+            values,
+            doubt,
+            sds,
+            self.idata_,
+            design,
+            self._factor_model,
+            self._kernels,
+            self.coef_,
+            self.intercept_,
         )

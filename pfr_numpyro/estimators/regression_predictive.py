@@ -1,6 +1,7 @@
 """A fitted regression's predictive distribution for new rows, with their gaps integrated out."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,6 +13,7 @@ from pfr_numpyro.estimators.regression_design import Design
 from pfr_numpyro.regression.factor_model import STORED, from_stored
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.spectral.guard import Guard
+from pfr_numpyro.spectral.kernels import Kernels
 
 CELLS_AT_ONCE = 2**21
 
@@ -54,6 +56,7 @@ class Predictive:
         idata: xr.DataTree,
         design: Design,
         mean_model: FactorModel,
+        kernels: Kernels | None,
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
@@ -61,26 +64,58 @@ class Predictive:
         self.gapped = np.isnan(self.values).any(axis=1)
         self.doubt, self.sds, self.design, self.coef, self.intercept = doubt, sds, design, coef, intercept
         self.factor_draws = idata["factor_draws"]
-        self.mean_model = mean_model
+        self.mean_model, self.kernels = mean_model, kernels
         posterior = idata["posterior"]
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
+        by_chain = np.arange(len(self.betas)).reshape(self.factor_draws.sizes["chain"], -1)
+        self.snapshot_draws = by_chain[:, self.factor_draws["snapshot"].data].ravel()
+        if kernels is not None:
+            self.kernel_scales = posterior["kernel_scale"].data.reshape(len(self.betas), -1)
+            units = posterior["kernel_coefficients"].data.reshape(*self.kernel_scales.shape, -1)
+            self.kernel_effects = (units * self.kernel_scales[..., None]).reshape(len(self.betas), -1)
 
     def mean(self) -> Float[np.ndarray, " n"]:
         """Complete rows need only the mean coefficients."""
         mean = self.intercept + self.values @ self.coef
         for rows in self._blocks(self.gapped):
             mean[rows] = self._incomplete(self.values[rows]).mean()
+        if self.kernels is not None:
+            effects = self.kernel_effects.mean(axis=0)
+            for rows in self._blocks(np.ones(len(mean), bool)):
+                mean[rows] += self._expand(rows)[0] @ effects
         return mean
 
     def apply(self, statistic: Callable[[NormalMixture], np.ndarray]) -> Float[np.ndarray, "n ..."]:
         """A statistic of each row's distribution, a block of rows at a time."""
         order, parts = [], []
-        for chosen, mixture in ((~self.gapped, self._complete), (self.gapped, self._incomplete)):
+        kinds = (
+            (~self.gapped, self._complete, slice(None)),
+            (self.gapped, self._incomplete, self.snapshot_draws),
+        )
+        for chosen, linear, draws in kinds:
             for rows in self._blocks(chosen):
+                mixture = self._with_kernels(linear(self.values[rows]), rows, draws)
                 order.append(rows)
-                parts.append(statistic(self._widened(mixture(self.values[rows]), self.doubt[rows])))
+                parts.append(statistic(self._widened(mixture, self.doubt[rows])))
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
+
+    def _expand(
+        self, rows: Int[np.ndarray, " n"]
+    ) -> tuple[Float[np.ndarray, "n _"], Float[np.ndarray, "n kernel"]]:
+        """All kernels' columns side by side, and the variance that each leaves."""
+        assert self.kernels is not None
+        features, leftover = self.kernels.expand(self.design.predictors(self.values[rows]))
+        return np.hstack(list(features)), leftover.T
+
+    def _with_kernels(self, mixture: NormalMixture, rows: Int[np.ndarray, " n"], draws: Any) -> NormalMixture:
+        """The mixture's ``draws`` supply the spread, and all draws the level."""
+        if self.kernels is None:
+            return mixture
+        (features, leftover), effects = self._expand(rows), self.kernel_effects[draws]
+        effects = effects + (self.kernel_effects.mean(axis=0) - effects.mean(axis=0))
+        variances = mixture.sds**2 + leftover @ self.kernel_scales[draws].T ** 2
+        return NormalMixture(mixture.means + features @ effects.T, np.sqrt(variances))
 
     def _widened(self, mixture: NormalMixture, doubt: csr_array) -> NormalMixture:
         if not doubt.nnz:
@@ -98,10 +133,8 @@ class Predictive:
 
     def _incomplete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
         """The distribution given the observed entries, at the draws that kept their factor model."""
-        design, kept = self.design, self.factor_draws
+        design, kept, draws = self.design, self.factor_draws, self.snapshot_draws
         is_predictor, predictors = design.is_predictor, design.predictors(rows)
-        by_chain = np.arange(len(self.betas)).reshape(kept.sizes["chain"], -1)
-        draws = by_chain[:, kept["snapshot"].data].ravel()
         slopes = self.betas[draws][:, is_predictor] * design.scale[is_predictor]
         arrays = [kept[name].data for name in STORED]
         masked, moments = MaskedRows.of(predictors), np.empty((2, len(rows), len(draws)))

@@ -45,6 +45,8 @@ class InUserUnits:
         draw, units = self.inner.record(state, data[0]), data[1]
         alpha, log_likelihood = draw.pop("alpha"), draw["log_likelihood"] - units.log_y_scale
         beta = jnp.concatenate([draw["beta"], alpha, jnp.zeros(1)])[units.source] * units.multiplier
+        if "kernel_coefficients" in draw:
+            draw["kernel_coefficients"] /= draw["kernel_scale"][:, None]
         return {**draw, "beta": beta, "level": alpha[0], "log_likelihood": log_likelihood}
 
     def snapshot(self, state: Any, data: tuple[Any, Units]) -> dict[str, Array]:
@@ -52,10 +54,13 @@ class InUserUnits:
         return {**arrays, "loadings": arrays["loadings"].T.astype(jnp.float32)}
 
 
-def require_room(n: int, p: int, num_chains: int, n_factors: int | str) -> None:
-    """Refuse a table whose working arrays cannot fit. The runner accounts for the draws."""
+def require_room(n: int, p: int, num_chains: int, n_factors: int | str, caches: int = 0) -> None:
+    """Refuse a table whose working arrays cannot fit. ``caches`` counts further Gram matrices.
+
+    The runner accounts for the draws.
+    """
     k = 24 if isinstance(n_factors, str) else min(n_factors, n, p)
     rows = p + k if is_tall(n, p + k + 1) else n
     per_chain = 6 * n * p + 12 * rows**2 + 8 * k * (n + p)
-    size = 8 * (min(num_chains, cpu_count()) * per_chain + 6 * n * p)
+    size = 8 * (min(num_chains, cpu_count()) * per_chain + 6 * n * p + 2 * caches * rows**2)
     require_memory(size, f"Fitting {n} rows of {p} columns", "Use fewer rows, columns or chains.")

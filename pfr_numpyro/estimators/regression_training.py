@@ -14,6 +14,7 @@ from pfr_numpyro.regression.likelihoods import ResponseKind, likelihoods_for
 from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Data
 from pfr_numpyro.spectral.outliers import gross_responses, unexplained
+from pfr_numpyro.spectral.spectrum import Spectrum
 
 # A standardised value is cut here, where it is wrong beyond doubt and a float32 can still square it.
 LARGEST = 1e8
@@ -40,10 +41,18 @@ class Training(NamedTuple):
     def n_groups(self) -> int:
         return 0 if self.samples.groups is None else int(self.samples.groups.max()) + 1
 
-    def data(self, n_factors: int, noise_floor: float) -> Data:
+    def data(self, n_factors: int, noise_floor: float, spectrum: Spectrum | None) -> Data:
         y = np.clip((self.response.values - self.response.center) / self.response.scale, -LARGEST, LARGEST)
         by_row = self.samples.weights, self.samples.groups, self.error_prior
-        return prepare_data(self.predictors, y, self.covariates, n_factors, noise_floor, *by_row)
+        return prepare_data(
+            self.predictors,
+            y,
+            self.covariates,
+            n_factors,
+            noise_floor,
+            *by_row,
+            spectrum.scales if spectrum else None,
+        )
 
 
 def prepare_training(

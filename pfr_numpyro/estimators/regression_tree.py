@@ -30,6 +30,7 @@ def posterior_groups(
     design: Design,
     response: Response,
     noise_sites: Sequence[str],
+    term_names: Sequence[str],
 ) -> dict[str, xr.Dataset]:
     """The groups in the user's units. A sample has its first row's label, and NaN if it has no response."""
     draws, (y, y_center, y_scale, attrs) = run.draws, response
@@ -48,11 +49,17 @@ def posterior_groups(
     posterior |= {
         name: (DRAW, unit * draws[name].astype(float)) for name, unit in units.items() if name in draws
     }
+    posterior["share"] = (*DRAW, "term"), draws["share"]
+    if "kernel_scale" in draws:
+        posterior["kernel_scale"] = (*DRAW, "kernel"), y_scale * draws["kernel_scale"].astype(float)
+        posterior["kernel_coefficients"] = (*DRAW, "kernel", "basis"), draws["kernel_coefficients"]
     scan_variance = samples.scan_variance(table.values, draws["beta"].mean(axis=(0, 1), dtype=float))
     log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
 
     return {
-        "posterior": xr.Dataset(posterior, steps | features, {"scan_variance": scan_variance}),
+        "posterior": xr.Dataset(
+            posterior, steps | features | {"term": list(term_names)}, {"scan_variance": scan_variance}
+        ),
         "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | names),
         "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, names, attrs),
         "constant_data": xr.Dataset(

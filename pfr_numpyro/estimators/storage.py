@@ -8,7 +8,7 @@ import xarray as xr
 from pfr_numpyro.files import LateFailingFile, PathLike, atomic_path
 from pfr_numpyro.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_KEY = "pfr_numpyro_format"
 
 

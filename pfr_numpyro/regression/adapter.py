@@ -24,6 +24,7 @@ from pfr_numpyro.regression.state import Data, ResponseData, State
 from pfr_numpyro.regression.sweep import RegressionSampler, run_steps
 from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral.rank import refuse_improper
+from pfr_numpyro.spectral.spectrum import SpectrumScales
 
 
 class RegressionAdapter:
@@ -54,7 +55,9 @@ class RegressionAdapter:
     def start(self, inputs: Sites, rng: np.random.Generator, fixed: Collection[str]) -> Sites:
         spec, X, floor = self.spec, inputs["X"], float(inputs["noise_floor"])
         covariates, weights = inputs["design"][:, 1:], inputs.get("weights")
-        data = prepare_data(X, np.zeros(len(X)), covariates, spec.n_factors, floor, weights)
+        data = prepare_data(
+            X, np.zeros(len(X)), covariates, spec.n_factors, floor, weights, spectrum=_spectrum(inputs)
+        )
         (state,) = spec.start(data, 1, rng)
         return spec.to_sites(state, np.nonzero(np.isnan(X))) | spec.starting_sites(state, rng, fixed)
 
@@ -94,9 +97,18 @@ class RegressionAdapter:
         y = jnp.where(observed, spec.likelihood.encode(y), 0)
         response = y, weights * observed, inputs["design"], groups, offset
         errors = ErrorPrior._make([inputs["expected_error_rate"], inputs["suspicion"]])
-        data = Data(FactorData._make(factors), ResponseData._make([*response, errors, {}]))
+        features = dict(zip(spec.kernel_places, inputs.get("kernel_features", ()), strict=True))
+        data = Data(
+            FactorData._make(factors),
+            ResponseData._make([*response, errors, {}, features, _spectrum(inputs)]),
+        )
         if not is_traced(X):
-            scales = (block.statistics.get(term.local_site, np.ones(term.size)) for term in spec.terms)
+            scales = [
+                term.with_spectrum(
+                    term.from_sites(block.values | block.statistics), _spectrum(inputs)
+                ).local_scale
+                for term in spec.terms
+            ]
             data = coefficients.with_fixed_grams(spec, data, [None if is_traced(s) else s for s in scales])
         return jax.tree.map(jnp.asarray, data)
 
@@ -125,6 +137,12 @@ class RegressionAdapter:
         return moves
 
 
+def _spectrum(inputs: Sites) -> SpectrumScales | None:
+    if "spectrum_units" not in inputs:
+        return None
+    return SpectrumScales._make([inputs["spectrum_units"], inputs["spectrum_power"]])
+
+
 def _gaps(block: Block) -> tuple[Any, ...]:
     return gap_positions(block.inputs["X"], block.facts["X_gaps"])
 
@@ -140,8 +158,8 @@ class CollapsedResponse:
         self.spec, self.state, self.weights = spec, state, state.response.row_weights(data.response)
         design = coefficients.weighted_design(spec, state, data)
         self.basis = jnp.linalg.qr(jnp.hstack(design.regressors))[0] if design.tall else None
-        *columns, n_observed = design
-        self.design = WeightedDesign._make([*map(self._project, columns), n_observed])
+        *columns, n_observed, features = design
+        self.design = WeightedDesign._make([*map(self._project, columns), n_observed, features])
         system = coefficients.build_system(spec, state, data, self.design)
         self.factorization = system.factorize(state.response.scales)
         self.whitener = inverse_root(self.factorization.root)

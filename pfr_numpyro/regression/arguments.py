@@ -11,6 +11,8 @@ from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.likelihoods import Likelihood
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.spectral import rank
+from pfr_numpyro.spectral.kernels import Kernels
+from pfr_numpyro.spectral.spectrum import Spectrum
 
 
 def read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Block:
@@ -45,6 +47,21 @@ def read_rows(block: Block, groups: Any, weights: Any) -> None:
             return int(codes.max()) + 1
 
         block.fact("n_groups", count)
+
+
+def read_added_terms(block: Block, spectrum: Any, kernels: Any) -> None:
+    """Check what was read from the training rows, and keep what the terms need as the block's inputs."""
+    X = block.inputs["X"]
+    if spectrum is not None:
+        if not isinstance(spectrum, Spectrum) or len(spectrum.level) != X.shape[1]:
+            raise ValueError("spectrum must be what models.read_spectrum gave for these columns.")
+        block.inputs["spectrum_units"], block.inputs["spectrum_power"] = spectrum.scales
+    if kernels is not None:
+        if not isinstance(kernels, Kernels) or kernels.rows.shape[1] != X.shape[1]:
+            raise ValueError("kernels must be what models.read_kernels gave for these columns.")
+        shape = len(kernels.names), len(X), len(kernels.rows) + 1
+        both = block.statistic("kernels", lambda X: np.dstack(kernels.expand(X)), shape)
+        block.inputs["kernel_features"], block.inputs["kernel_leftover"] = both[..., :-1], both[..., -1]
 
 
 def read_noise_floor(block: Block, spec: RegressionSampler, given: Any) -> Any:

@@ -1,6 +1,6 @@
 """The updates of y's half of a regression, given the factor model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from pfr_numpyro.regression.collapsed import (
 )
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, ResponseData, ResponseState, State
-from pfr_numpyro.regression.terms.base import Term
+from pfr_numpyro.regression.terms.base import TermState
 
 TARGET_ACCEPTANCE = 0.35
 
@@ -37,15 +37,16 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
         len(X),
         X.shape[1] + spec.n_factors + response.covariates.shape[1] + spec.n_groups * spec.collapses_groups,
     )
-    if tall or data.factors.gaps is not None:
+    if tall and not response.features:
         return data
-    grams = {
-        index: term.gram(
-            term.transform(group_columns(spec, response) if term.source == "groups" else X), scales
-        )
-        for index, (term, scales) in enumerate(zip(spec.terms, local_scales, strict=True))
-        if term.fixed_gram and scales is not None and (term.source != "groups" or spec.collapses_groups)
-    }
+    # What each source's columns are, where no sweep changes them.
+    fixed = {"predictors": X if data.factors.gaps is None else None}
+    fixed["groups"] = group_columns(spec, response) if spec.collapses_groups else None
+    grams = {}
+    for index, (term, local) in enumerate(zip(spec.terms, local_scales, strict=True)):
+        rows = response.features.get(index, fixed.get(term.source))
+        if term.fixed_gram and local is not None and rows is not None:
+            grams[index] = term.cache(term.columns(rows, local), local)
     return data._replace(response=response._replace(grams=grams))
 
 
@@ -67,21 +68,37 @@ def weighted_design(spec: Specification, state: State, data: Data) -> WeightedDe
     )
     y, offset = roots * response.working_y(data.response), roots * data.response.offset
     regressors = [roots[:, None] * block for block in blocks]
-    return WeightedDesign._make([*regressors, y, offset, (roots > 0).sum(dtype=float)])
+    features = {index: roots[:, None] * columns for index, columns in data.response.features.items()}
+    return WeightedDesign._make([*regressors, y, offset, (roots > 0).sum(dtype=float), features])
 
 
-def source(term: Term, design: WeightedDesign) -> Float[Array, "row column"]:
-    return getattr(design, term.source)
+def sources(spec: Specification, design: WeightedDesign) -> list[Float[Array, "row _"]]:
+    """The columns that each term is a regression on."""
+    return [
+        design.features[index] if term.source == "features" else getattr(design, term.source)
+        for index, term in enumerate(spec.terms)
+    ]
+
+
+def gram_functions(
+    spec: Specification, state: State, data: Data, design: WeightedDesign
+) -> list[Callable[[TermState], Array]]:
+    """For each term, the function from its state to its weighted Gram matrix."""
+    roots = jnp.sqrt(state.response.row_weights(data.response))
+
+    def function(index: int, rows: Array) -> Callable[[TermState], Array]:
+        term, cache = spec.terms[index], data.response.grams.get(index)
+        if cache is not None:
+            return lambda each: term.cached_gram(cache, each.local_scale) * jnp.outer(roots, roots)
+        columns = term.columns(rows, state.response.terms[index].local_scale)
+        return lambda each: term.gram(columns, term.prior_sd(each, state.factors))
+
+    return [function(index, rows) for index, rows in enumerate(sources(spec, design))]
 
 
 def build_system(spec: Specification, state: State, data: Data, design: WeightedDesign) -> System:
-    roots, grams = jnp.sqrt(state.response.row_weights(data.response)), []
-    for index, (term, each) in enumerate(spec.each_term(state.response)):
-        if index in data.response.grams:
-            grams.append(data.response.grams[index] * jnp.outer(roots, roots))
-        else:
-            grams.append(term.gram(term.transform(source(term, design)), term.prior_sd(each, state.factors)))
-    return System(design, grams, spec.location_scale)
+    pairs = zip(gram_functions(spec, state, data, design), state.response.terms, strict=True)
+    return System(design, [gram(each) for gram, each in pairs], spec.location_scale)
 
 
 def update_collapsed(
@@ -111,11 +128,31 @@ def update_collapsed(
     alpha = factorization.draw_alpha(stream)
     target = weighted_y - design.offset - design.covariates @ alpha
     residual, terms = Residual(target, response.sigma, system.covariance(scales), factorization.root), []
-    for term, each in spec.each_term(response):
-        each, residual = term.move_collapsed(stream, each, term.transform(source(term, design)), residual)
+    if response.shares is not None:
+        response = response._replace(shares=explained_shares(spec, system, scales, residual))
+    # The kernel holds a scale where it is by steps of size zero.
+    free = jnp.isfinite(response.log_steps) @ spec.scale_moves[:, 1:-1] > 0
+    parts = spec.terms, response.terms, sources(spec, design), gram_functions(spec, state, data, design), free
+    for term, each, rows, gram, scale_is_free in zip(*parts, strict=True):
+        each, residual = term.move_gram(stream, each, gram, residual, scale_is_free)
+        each, residual = term.move_collapsed(stream, each, term.columns(rows, each.local_scale), residual)
         terms.append(each)
     state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
     return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+
+
+def explained_shares(
+    spec: Specification, system: System, scales: Float[Array, " scale"], given: Residual
+) -> Float[Array, " term"]:
+    """The variance of each term's conditional mean given the scales, over the sum of them all.
+
+    Draws of the coefficients would not do: those of two terms can be large and cancel. Groups get no share.
+    """
+    dual = cho_solve((given.root, True), given.target)
+    parts = zip(spec.terms, scales[1:], system.grams, strict=True)
+    fits = jnp.stack([scale**2 * (gram @ dual) for term, scale, gram in parts if term.source != "groups"])
+    squares = (fits**2).sum(1)
+    return squares / jnp.maximum(squares.sum(), jnp.finfo(squares.dtype).tiny)
 
 
 def move_latent(
@@ -161,14 +198,18 @@ def draw_coefficients(
     response = state.response
     sds = [each.scale * term.prior_sd(each, state.factors) for term, each in spec.each_term(response)]
     draws = [sd * stream.normal(len(sd)) for sd in sds]
-    theta, direct = spec.add_terms(draws)
+    theta, direct = spec.add_terms(response.with_each("coefficients", draws).terms)
     noise = response.sigma * stream.normal(len(target))
     fitted = design.scores @ theta + design.predictors @ direct
+    fitted += sum(columns @ draws[index] for index, columns in design.features.items())
     if spec.n_groups:
         fitted += design.groups @ draws[-1]
     solution = cho_solve((root, True), target - fitted - noise)
-    parts = zip(spec.terms, draws, sds, strict=True)
-    coefficients = [term.draw(draw, sd, solution @ source(term, design)) for term, draw, sd in parts]
+    parts = zip(spec.each_term(response), sources(spec, design), draws, sds, strict=True)
+    coefficients = [
+        draw + sd**2 * term.columns(solution @ rows, each.local_scale)
+        for (term, each), rows, draw, sd in parts
+    ]
     return response.with_each("coefficients", coefficients)
 
 

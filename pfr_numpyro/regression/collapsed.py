@@ -25,7 +25,10 @@ def is_tall(n_rows: int, n_columns: int) -> bool:
 
 
 class WeightedDesign(NamedTuple):
-    """The regression's weighted rows. ``n_observed`` had a response, however many stand for them here."""
+    """The regression's weighted rows. ``n_observed`` had a response, however many stand for them here.
+
+    ``features`` has about as many columns as rows, so a design that has any is never tall.
+    """
 
     predictors: Float[Array, "row p"]
     scores: Float[Array, "row k"]
@@ -34,6 +37,7 @@ class WeightedDesign(NamedTuple):
     response: Float[Array, " row"]
     offset: Float[Array, " row"]
     n_observed: Float[Array, ""]
+    features: dict[int, Float[Array, "row basis"]] = {}  # noqa: RUF012
 
     @property
     def regressors(self) -> list[Array]:
@@ -41,7 +45,8 @@ class WeightedDesign(NamedTuple):
 
     @property
     def tall(self) -> bool:
-        return is_tall(len(self.response), sum(block.shape[1] for block in self.regressors))
+        n_columns = sum(block.shape[1] for block in self.regressors)
+        return is_tall(len(self.response), n_columns) and not self.features
 
     def compressed(self) -> "WeightedDesign":
         """The same inner products between all columns, in no more rows than there are columns."""
@@ -52,7 +57,7 @@ class WeightedDesign(NamedTuple):
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
         ends = np.cumsum([block.shape[1] for block in self.regressors])
         *regressors, rest = jnp.hsplit(rows, ends)
-        return WeightedDesign._make([*regressors, rest[:, 0], rest[:, 1], self.n_observed])
+        return WeightedDesign._make([*regressors, rest[:, 0], rest[:, 1], self.n_observed, {}])
 
 
 class Factorization(NamedTuple):

@@ -1,5 +1,6 @@
 """The NumPyro statement of partial factor regression, dense and sparse."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,23 +15,32 @@ from pfr_numpyro.kernel.arguments import count_gaps, is_gap, is_traced, read_n_f
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.distributions import StrawdermanBerger
 from pfr_numpyro.regression.adapter import RegressionAdapter
-from pfr_numpyro.regression.arguments import read_data, read_error_prior, read_noise_floor, read_rows
+from pfr_numpyro.regression.arguments import (
+    read_added_terms,
+    read_data,
+    read_error_prior,
+    read_noise_floor,
+    read_rows,
+)
 from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorState
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.terms.base import TermState
 from pfr_numpyro.regression.variants import sampler_type
+from pfr_numpyro.spectral.kernels import Kernels
+from pfr_numpyro.spectral.spectrum import Spectrum
 
 
 class PartialFactor(NamedTuple):
     """What a regression model returns.
 
-    E(y | x) is ``intercept + x @ beta`` plus the covariates' terms and the offset, and y scatters around
-    that by ``residual_sd``. ``mean`` also knows the rows' scores, and y scatters around it by ``sigma``.
-    With ``marginal=True`` there are no scores, so the second pair is the first. For a probit, ``beta``
-    and ``intercept`` are divided by ``residual_sd``.
+    E(y | x) is ``intercept + x @ beta`` plus the covariates' terms, the offset and any kernel terms, and y
+    scatters around that by ``residual_sd``. ``mean`` also knows the rows' scores, and y scatters around it by
+    ``sigma``. With ``marginal=True`` there are no scores, so the second pair is the first. For a probit,
+    ``beta`` and ``intercept`` are divided by ``residual_sd``.
     """
 
     beta: Float[Array, " p"]
@@ -60,6 +70,8 @@ def partial_factor(
     suspicion: Float[ArrayLike, " n"] | None = None,
     groups: Int[ArrayLike, " n"] | None = None,
     weights: Float[ArrayLike, " n"] | None = None,
+    spectrum: Spectrum | None = None,
+    kernels: Kernels | None = None,
     marginal: bool = False,
 ) -> PartialFactor:
     """A factor model of X, and a regression of y on both the factors and the predictors.
@@ -82,13 +94,18 @@ def partial_factor(
         Each row's group, numbered from 0, for a random effect.
     weights
         Positive numbers that divide the variances of each row's scores and noise, in X and in y.
+    spectrum, kernels
+        What ``read_spectrum`` and ``read_kernels`` found in the training rows, for the derivative term and
+        the kernel terms. Pass the same under ``Predictive``.
     marginal
         The form for plain NUTS and SVI: the scores are integrated out, and coefficients are non-centred.
     """
     block = read_data(Block(RegressionAdapter, centered=not marginal), X, y, offset, covariates)
     read_rows(block, groups, weights)
+    read_added_terms(block, spectrum, kernels)
+    kind: ResponseKind = "binary" if binary else "continuous"
     spec = _specify(
-        block, prior, "binary" if binary else "continuous", n_factors, sparse=False, robust=robust
+        block, prior, kind, n_factors, sparse=False, robust=robust, spectrum=spectrum, kernels=kernels
     )
     errors = read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
     return _state_model(block, spec, noise_floor, errors)
@@ -156,15 +173,21 @@ def _state_model(
         factors = spec.sample_loadings(block, factors)
 
     pairs = zip(spec.terms, scales, strict=True)
-    coefficients = [term.sample(block, s, factors) if term.size else jnp.zeros(0) for term, s in pairs]
-    effects = spec.reparameterize(*spec.add_terms(coefficients), factors)
+    terms = [
+        term.sample(block, scale, factors) if term.size else term.from_sites({}) for term, scale in pairs
+    ]
+    effects = spec.reparameterize(*spec.add_terms(terms), factors)
 
     X, scores = rows.observe_predictors(block, x_mean, loadings := factors.loadings.T, psi)
     marginal = integrate_scores(factors.loadings, psi, x_mean, effects)
     given_x = jnp.sqrt(sigma**2 + marginal.factor_variance)
     mean, residual_sd = block.inputs["offset"] + block.inputs["design"] @ alpha, given_x
+    if spec.kernel_places:
+        mean += _kernel_effects(block, [terms[index] for index in spec.kernel_places])
     if spec.n_groups:
-        mean += _effect_of_each_group(block, coefficients[-1], scales[-1])[block.inputs["groups"].astype(int)]
+        mean += _effect_of_each_group(block, terms[-1].coefficients, scales[-1])[
+            block.inputs["groups"].astype(int)
+        ]
         residual_sd = jnp.hypot(given_x, scales[-1])
     if scores is None:
         mean, sigma = mean + marginal.intercept_shift + X @ marginal.beta, given_x
@@ -177,6 +200,16 @@ def _state_model(
     intercept = block.record("intercept", (alpha[0] + marginal.intercept_shift) / unit)
     residual_sd = block.record("residual_sd", residual_sd)
     return PartialFactor(beta, intercept, residual_sd, scores, loadings, psi, x_mean, mean, sigma, y)
+
+
+def _kernel_effects(block: Block, terms: Sequence[TermState]) -> Float[Array, " n"]:
+    """Under ``Predictive``, each row also draws what the training rows leave open."""
+    features, leftover = block.inputs["kernel_features"], block.inputs["kernel_leftover"]
+    effects = jnp.einsum("gnm,gm->n", features, jnp.stack([term.coefficients for term in terms]))
+    if block.predicting:
+        variances = jnp.stack([term.scale for term in terms]) ** 2 @ leftover
+        effects += jnp.sqrt(variances) * jax.random.normal(rows.prediction_key(), effects.shape)
+    return effects
 
 
 def _effect_of_each_group(block: Block, effects: Float[Array, " fitted"], scale: Any) -> Float[Array, " g"]:

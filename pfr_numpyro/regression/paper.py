@@ -42,6 +42,7 @@ class PaperSampler(RegressionSampler):
     """It takes no added term, and only the plain likelihoods."""
 
     can_be_robust = False
+    takes_added_terms = False
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:

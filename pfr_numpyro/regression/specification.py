@@ -20,10 +20,14 @@ from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import Data, Effects, Errors, ResponseState, State
 from pfr_numpyro.regression.terms import ADDED_TERMS
 from pfr_numpyro.regression.terms.base import Sites, Term, TermState
+from pfr_numpyro.regression.terms.derivative import Derivative
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
 from pfr_numpyro.regression.terms.group_effects import GroupEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe
+from pfr_numpyro.regression.terms.kernels import KERNEL_TERMS
 from pfr_numpyro.regression.wrong_responses import draw_latent
+from pfr_numpyro.spectral.kernels import Kernels
+from pfr_numpyro.spectral.spectrum import Spectrum
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
@@ -43,6 +47,8 @@ class Specification:
 
     # Whether the prior admits any but the plain likelihoods.
     can_be_robust: ClassVar[bool] = True
+    # Whether it admits the derivative term and the kernel terms.
+    takes_added_terms: ClassVar[bool] = True
     # Sweeps between collapsed scans for wrong responses. The horseshoe's relocation shares their inverse.
     error_scan_interval: ClassVar[int] = 1
 
@@ -57,15 +63,22 @@ class Specification:
         robust: bool = False,
         n_groups: int = 0,
         collapses_groups: bool = True,
+        spectrum: Spectrum | None = None,
+        kernels: Kernels | None = None,
         **options: Any,
     ) -> Self:
         """For p predictors, and a state with room for k factors."""
         likelihood = likelihoods_for(kind)[-1 if robust and cls.can_be_robust else 0]
         max_effect = likelihood.max_effect(prior)
+        terms = list(cls.make_terms(p, k, max_effect, **options))
+        if not cls.takes_added_terms and (spectrum or kernels):
+            raise ValueError("Only the default dense prior takes a spectrum or kernels.")
+        if spectrum is not None:
+            terms.append(Derivative(p, max_effect, spectrum.stretches))
+        if kernels is not None:
+            terms += [term(len(kernels.rows), max_effect) for term in KERNEL_TERMS[: len(kernels.names)]]
         groups = [GroupEffects(n_groups, max_effect)] if n_groups else []
-        return cls(
-            prior, likelihood, (*cls.make_terms(p, k, max_effect, **options), *groups), collapses_groups
-        )
+        return cls(prior, likelihood, (*terms, *groups), collapses_groups)
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
@@ -85,6 +98,20 @@ class Specification:
     @property
     def n_groups(self) -> int:
         return self.terms[-1].size if self.terms[-1].source == "groups" else 0
+
+    @property
+    def kernel_places(self) -> list[int]:
+        """Those of the kernel terms among all."""
+        return [index for index, term in enumerate(self.terms) if term.source == "features"]
+
+    @property
+    def explaining_terms(self) -> list[str]:
+        """The names of the terms that have a share of the explained variance."""
+        return [
+            "factors" if term.source == "scores" else term.name
+            for term in self.terms
+            if term.source != "groups"
+        ]
 
     @property
     def location_scale(self) -> float:
@@ -113,10 +140,12 @@ class Specification:
         """What the terms on the predictors are regressions on."""
         return factors.predictors(data)
 
-    def add_terms(self, coefficients: Sequence[Array]) -> tuple[Array, Array]:
+    def add_terms(self, states: Sequence[TermState]) -> tuple[Array, Array]:
         """The total coefficients of the scores and of ``direct_columns``."""
-        pairs = zip(self.terms, coefficients, strict=True)
-        direct, theta, *added = (term.effect(u) for term, u in pairs if term.source != "groups")
+        pairs = zip(self.terms, states, strict=True)
+        direct, theta, *added = (
+            term.effect(each) for term, each in pairs if term.source in ("predictors", "scores")
+        )
         return theta, sum(added, direct)
 
     def reparameterize(self, theta: Array, direct: Array, factors: FactorState) -> Effects:
@@ -124,8 +153,7 @@ class Specification:
         return Effects(theta, direct)
 
     def effects(self, state: State) -> Effects:
-        coefficients = [term.coefficients for term in state.response.terms]
-        return self.reparameterize(*self.add_terms(coefficients), state.factors)
+        return self.reparameterize(*self.add_terms(state.response.terms), state.factors)
 
     def sample_loadings(self, block: "Block", factors: FactorState) -> FactorState:
         """The NumPyro statement of the loadings, given ψ."""
@@ -170,7 +198,9 @@ class Specification:
         if self.n_factors:
             factors = self.read_factors(sites, factors)
 
-        terms = tuple(term.from_sites(sites) for term in self.terms)
+        terms = tuple(
+            term.with_spectrum(term.from_sites(sites), data.response.spectrum) for term in self.terms
+        )
         response = ResponseState(terms, sites["alpha"], sites["sigma"], jnp.asarray(self.untuned_steps))
         y, sd = data.response.y, sites["sigma"] * jnp.sqrt(variances(data.response.weights))
         if likelihood.has_errors:

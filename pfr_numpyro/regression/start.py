@@ -8,6 +8,7 @@ from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, Errors, ResponseData, ResponseState
 from pfr_numpyro.spectral.rank import centered, principal_scores, residual_scale
+from pfr_numpyro.spectral.spectrum import SpectrumScales
 
 TYPICAL_SIGMA = 0.5
 
@@ -21,6 +22,7 @@ def prepare_data(
     weights: Float[np.ndarray, " n"] | None = None,
     groups: Int[np.ndarray, " n"] | None = None,
     error_prior: ErrorPrior | None = None,
+    spectrum: SpectrumScales | None = None,
 ) -> Data:
     """NaN marks a gap in X, or a row without a response, which gets weight zero in y's half."""
     n, gaps = len(y), np.isnan(X)
@@ -30,7 +32,7 @@ def prepare_data(
     design = np.column_stack([np.ones(n), covariates])
     response = np.nan_to_num(y), weights * ~np.isnan(y), design, groups, np.zeros(n)
     error_prior = error_prior or ErrorPrior.even(n)
-    return Data(FactorData._make(factors), ResponseData._make([*response, error_prior, {}]))
+    return Data(FactorData._make(factors), ResponseData._make([*response, error_prior, {}, {}, spectrum]))
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
@@ -73,7 +75,7 @@ def start_response(spec: Specification, data: Data, rng: np.random.Generator) ->
     """No effects yet, and random scales."""
     X, y = with_gaps(data.factors), np.asarray(data.response.y, float)
     sigma = spec.noise_prior.start_near(TYPICAL_SIGMA, rng)
-    terms = tuple(term.start(X, rng) for term in spec.terms)
+    terms = tuple(term.with_spectrum(term.start(X, rng), data.response.spectrum) for term in spec.terms)
     alpha = np.zeros(data.response.covariates.shape[1])
     latent_y, errors = y if spec.likelihood.has_latent_y else None, None
     if spec.likelihood.has_errors:
@@ -82,4 +84,7 @@ def start_response(spec: Specification, data: Data, rng: np.random.Generator) ->
         flags = (np.asarray(prior.suspicion) > prior.rate) & (np.asarray(data.response.weights) >= 1)
         latent_y, errors = y * ~flags, Errors._make([flags, prior.rate, np.True_])
     precisions = np.ones(len(y)) if spec.likelihood.has_precisions else None
-    return ResponseState._make([terms, alpha, sigma, spec.untuned_steps, latent_y, precisions, errors])
+    shares = np.zeros(len(spec.explaining_terms))
+    return ResponseState._make(
+        [terms, alpha, sigma, spec.untuned_steps, latent_y, precisions, errors, shares]
+    )

@@ -1,8 +1,8 @@
 """The data and state of a regression, in two halves: X's factor model, and y's regression on it.
 
-Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + u_g(i) + σ ε_i / √v_i. The covariates c start
-with a one, and u_g(i) is any effect of the row's group. Row i has the weight v_i, which is zero if it has no
-response, and must be zero if X's half leaves it out.
+Whatever the prior, y_i = offset_i + c_iᵀα + f_iᵀθ* + x_iᵀγ + h_i + u_g(i) + σ ε_i / √v_i. The covariates c
+start with a one, h_i is any kernel terms' sum, and u_g(i) is any effect of the row's group. Row i has the
+weight v_i, which is zero if it has no response, and must be zero if X's half leaves it out.
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,11 @@ from pfr_numpyro.core.low_rank import cholesky, score_posterior
 from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.terms.base import TermState
+from pfr_numpyro.spectral.spectrum import SpectrumScales
 
 
 class ResponseData(NamedTuple):
-    """``grams`` has the terms' Gram matrices that were computed once, by their place among the terms.
+    """By their place among the terms, ``grams`` has the terms' caches, and ``features`` the kernels' columns.
 
     ``groups`` numbers each row's group, if the groups have a random effect.
     """
@@ -31,7 +32,9 @@ class ResponseData(NamedTuple):
     groups: Int[Array, " n"] | None
     offset: Float[Array, " n"]
     error_prior: ErrorPrior
-    grams: dict[int, Float[Array, "n n"]]
+    grams: dict[int, Float[Array, "... n n"]]
+    features: dict[int, Float[Array, "n basis"]] = {}  # noqa: RUF012
+    spectrum: SpectrumScales | None = None
 
 
 class Errors(NamedTuple):
@@ -45,7 +48,8 @@ class Errors(NamedTuple):
 class ResponseState(NamedTuple):
     """``terms`` start with the direct effects and the factor effects, and end with any group effects.
 
-    ``log_steps`` are the sizes of the scales' Metropolis steps. The last three fields are the likelihood's.
+    ``log_steps`` are the sizes of the scales' Metropolis steps. The next three fields are the likelihood's.
+    If the state has ``shares``, each sweep leaves there the terms' shares of the explained variance.
     """
 
     terms: tuple[TermState, ...]
@@ -55,6 +59,7 @@ class ResponseState(NamedTuple):
     latent_y: Float[Array, " n"] | None = None
     precisions: Float[Array, " n"] | None = None
     errors: Errors | None = None
+    shares: Float[Array, " term"] | None = None
 
     @property
     def direct(self) -> TermState:
@@ -130,9 +135,10 @@ def integrate_scores(
 
 
 def known_mean(state: State, data: Data, slopes: Float[Array, " p"]) -> Float[Array, " n"]:
-    """offset + Cα + X ``slopes``, and the effect of each row's group."""
+    """offset + Cα + X ``slopes``, any kernel terms, and the effect of each row's group."""
     response, given = state.response, data.response
     linear = given.covariates @ response.alpha + state.factors.predictors(data.factors) @ slopes
+    linear += sum(columns @ response.terms[index].coefficients for index, columns in given.features.items())
     if given.groups is not None:
         linear += response.group_effects(given).coefficients[given.groups]
     return given.offset + linear

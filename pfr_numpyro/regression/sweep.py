@@ -63,7 +63,7 @@ class RegressionSampler(Specification):
 
     @property
     def steps(self) -> list[Step]:
-        of_terms = [name for term in self.terms for name in (term.name, term.scale_site, term.local_site)]
+        of_terms = [name for term in self.terms for name in (term.name, term.scale_site, *term.local_sites)]
         steps = [
             Step(self.update_loadings, ["loadings", "loading_scale", "loading_local_scale"]),
             Step(self.update_noise, ["x_mean", "psi"]),
@@ -169,8 +169,13 @@ class RegressionSampler(Specification):
         }
         if self.n_groups:
             draw["group_sd"] = group_sd
+        if kernels := [response.terms[index] for index in self.kernel_places]:
+            draw["kernel_coefficients"] = jnp.stack([each.coefficients for each in kernels])
+            draw["kernel_scale"] = jnp.stack([each.scale for each in kernels])
         unit = self.likelihood.unit(draw["residual_sd"])
         draw, y = {name: value / unit for name, value in draw.items()}, data.response.y
+        if response.shares is not None:
+            draw["share"] = response.shares
         if (errors := response.errors) is None:
             return draw | {"log_likelihood": self.likelihood.log_density(y, fitted, variance)}
         parts = wrong_responses.log_densities(self.likelihood, data.response, errors, fitted, variance)

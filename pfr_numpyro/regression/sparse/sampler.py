@@ -25,6 +25,7 @@ class PointMassSampler(RegressionSampler):
     """All the state's factors are in use. Rates, and slab values behind zeros, are integrated out."""
 
     separable = False
+    takes_added_terms = False
     error_scan_interval = 4
     terms: tuple[PointMassTerm, ...]
 

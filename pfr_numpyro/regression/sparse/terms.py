@@ -57,11 +57,11 @@ class PointMassTerm(Term):
 
         return sample_rate(block, f"{self.name}_rate", self.rate)
 
-    def sample(self, block: "Block", scale: Any, factors: FactorState) -> Array:
-        sd = scale * self.unit_sd(block.scale(self.local_site, self.local_prior, self.dim), factors)
-        rate = self.indicator_prior(block, factors)
+    def sample(self, block: "Block", scale: Any, factors: FactorState) -> TermState:
+        local = block.scale(self.local_site, self.local_prior, self.dim)
+        sd, rate = scale * self.unit_sd(local, factors), self.indicator_prior(block, factors)
         values = block.point_mass(self.name, rate, sd, self.dim, local_scale=self.local_site)
-        return block.record(self.name, values, self.dim)
+        return TermState._make([block.record(self.name, values, self.dim), scale, local])
 
     def starting_sites(self, state: TermState, factors: FactorState, rng: np.random.Generator) -> Sites:
         sites = point_mass_sites(self.name, state.coefficients, 0.1 * rng.standard_normal(self.size))

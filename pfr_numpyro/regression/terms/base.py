@@ -43,8 +43,8 @@ class Term:
 
     name: ClassVar[str]
     # The columns that it is a regression on. The factor effects alone may take the scores, since the moves
-    # of the factors must carry them along.
-    source: ClassVar[Literal["predictors", "scores", "groups"]] = "predictors"
+    # of the factors must carry them along. Features are given columns, which stay out of the factor model.
+    source: ClassVar[Literal["predictors", "scores", "groups", "features"]] = "predictors"
     # Without a ``local_prior``, the local scales are ones, or else what this method reads from X.
     read_local_scales: ClassVar[Callable[[Any, np.ndarray], np.ndarray] | None] = None
 
@@ -80,14 +80,16 @@ class Term:
 
     @property
     def fixed_gram(self) -> bool:
-        """Whether the Gram matrix depends on the data alone, so that it can be computed once."""
+        """Whether ``cache`` depends on the data alone, so that it can be computed once."""
         return self.local_prior is None and self.source != "scores"
 
     @property
     def dim(self) -> str:
         if self.size != self.n_columns:
             return f"{self.name}_column"
-        return {"predictors": "feature", "scores": "factor", "groups": "group"}[self.source]
+        return {"predictors": "feature", "scores": "factor", "groups": "group", "features": "basis"}[
+            self.source
+        ]
 
     def unit_sd(self, local_scale: Any, factors: FactorState) -> Any:
         """The coefficients' prior standard deviations over s."""
@@ -101,16 +103,30 @@ class Term:
         scaled = columns * sd
         return scaled @ scaled.T
 
-    def effect(self, coefficients: Float[Array, " size"]) -> Float[Array, " column"]:
-        """The term's share of γ or θ*, by the transpose of ``transform``."""
-        if self.source != "predictors":
-            return coefficients
-        row = jax.ShapeDtypeStruct((self.n_columns,), jnp.result_type(float))
-        return jax.linear_transpose(self.transform, row)(jnp.asarray(coefficients, float))[0]
+    def columns(self, rows: Float[Any, "*row column"], local_scale: Any) -> Float[Any, "*row size"]:
+        """``transform``, for a term whose map also has constants that the state carries."""
+        return self.transform(rows)
 
-    def draw(self, prior_draw: Array, sd: Array, dual: Array) -> Float[Array, " size"]:
-        """Its part of ``coefficients.draw_coefficients``. ``dual`` is that solution times the source."""
-        return prior_draw + sd**2 * self.transform(dual)
+    def cache(self, columns: Float[Any, "row size"], local_scale: Any) -> Any:
+        """What ``cached_gram`` needs of the columns."""
+        return self.gram(columns, local_scale)
+
+    def cached_gram(self, cache: Any, local_scale: Any) -> Float[Array, "row row"]:
+        return cache
+
+    def effect(self, state: TermState) -> Float[Array, " column"]:
+        """The term's share of γ or θ*, by the transpose of ``columns``."""
+        if self.source != "predictors":
+            return state.coefficients
+        row = jax.ShapeDtypeStruct((self.n_columns,), jnp.result_type(float))
+        transpose = jax.linear_transpose(lambda row: self.columns(row, state.local_scale), row)
+        return transpose(jnp.asarray(state.coefficients, float))[0]
+
+    def move_gram(
+        self, stream: Stream, state: TermState, gram: Callable, given: Any, scale_is_free: Any
+    ) -> tuple[TermState, Any]:
+        """Any move of the Gram matrix's own parameters. ``gram`` gives that matrix at a state."""
+        return state, given
 
     def move_collapsed(
         self, stream: Stream, state: TermState, columns: Array, given: Any
@@ -131,16 +147,22 @@ class Term:
         local = np.ones(self.size) if self.read_local_scales is None else self.read_local_scales(X)
         return TermState._make([np.zeros(self.size), np.float64(scale), local])
 
-    def sample(self, block: "Block", scale: Any, factors: FactorState) -> Array:
-        """The NumPyro statement of the coefficients, given the global scale."""
+    def with_spectrum(self, state: TermState, scales: Any) -> TermState:
+        """The state with any constants that it takes from the data's ``SpectrumScales``."""
+        return state
+
+    def sample(self, block: "Block", scale: Any, factors: FactorState) -> TermState:
+        """The NumPyro statement of the rest of the state, given the global scale."""
         if self.dim not in block.plates:
             block.dimensions(**{self.dim: self.size})
         if self.read_local_scales is not None:
             local = block.statistic(self.local_site, self.read_local_scales, (self.size,))
-            return block.shrunk(self.name, scale, self.dim, unit=local)
+            return TermState._make([block.shrunk(self.name, scale, self.dim, unit=local), scale, local])
         local = block.scale(self.local_site, self.local_prior, self.dim)
         sd = scale * self.unit_sd(local, factors)
-        return block.shrunk(self.name, sd, self.dim, local_scale=self.local_site)
+        return TermState._make(
+            [block.shrunk(self.name, sd, self.dim, local_scale=self.local_site), scale, local]
+        )
 
     @property
     def coefficient_site(self) -> str:
@@ -153,6 +175,10 @@ class Term:
     @property
     def local_site(self) -> str:
         return f"{self.name}_local_scale"
+
+    @property
+    def local_sites(self) -> tuple[str, ...]:
+        return (self.local_site,)
 
     def to_sites(self, state: TermState) -> Sites:
         """The state by site name, which includes scales that have no prior, and so are no sites."""

@@ -1,0 +1,148 @@
+"""The kernels of a nonlinear regression, as columns that a linear term can take.
+
+With K = LLᵀ among the training rows, a row's columns are L⁻¹k(x). Normal coefficients on them give the
+Gaussian process exactly at the training rows, and its conditional mean at any other. What they leave of a
+new row's prior variance is independent of the data.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy.linalg import solve_triangular
+from scipy.ndimage import gaussian_filter1d
+from scipy.spatial.distance import cdist
+
+from pfr_numpyro.core.factor_model import FactorModel
+from pfr_numpyro.spectral.components import fill_gaps, fit_components, least_noise
+from pfr_numpyro.spectral.rank import choose_n_factors
+from pfr_numpyro.spectral.spectrum import Spectrum
+
+MOST_ROWS = 1000
+# The last is for spectra alone.
+VIEWS = ("rank_kernel", "row_kernel", "factor_kernel", "slope_kernel")
+# The Matérn kernels' length, in median distances between training rows. Learning it predicted no better.
+LENGTH = 2.0
+VIEWED_FACTORS, MOST_FACTORS = 8, 12
+SLOPE_WIDTH = 3.0
+JITTER = 1e-8
+FILLS = 8
+
+type Rows = Float[np.ndarray, "n p"]
+
+
+class Expansion(NamedTuple):
+    """Each kernel's columns, and the variance that they leave, where a training row has one on average."""
+
+    features: Float[np.ndarray, "kernel n basis"]
+    leftover: Float[np.ndarray, "kernel n"]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    """What the kernel terms keep of the training ``rows``, whose gaps the factor ``model`` has filled.
+
+    Each kernel is centred by its training rows' ``means``, and divided by their mean variance, ``sizes``.
+    """
+
+    rows: Float[np.ndarray, "basis p"]
+    model: FactorModel
+    spectrum: Spectrum | None
+    lengths: Float[np.ndarray, " kernel"]
+    means: Float[np.ndarray, "kernel basis"]
+    sizes: Float[np.ndarray, " kernel"]
+    roots: Float[np.ndarray, "kernel basis basis"]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return VIEWS[: len(self.lengths)]
+
+    def expand(self, X: Rows) -> Expansion:
+        """A row with gaps gets its mean kernel over some fills, so that their scatter is left over."""
+        gapped = np.isnan(X).any(axis=1)
+        similarities = np.empty((len(self.lengths), len(X), len(self.rows)))
+        similarities[:, ~gapped] = self._similarities(X[~gapped])
+        if gapped.any():
+            similarities[:, gapped] = sum(map(self._similarities, self._fills(X[gapped]))) / FILLS
+        own, overall = similarities.mean(axis=2), self.means.mean(axis=1, keepdims=True)
+        cross = (similarities - self.means[:, None] - (own - overall)[..., None]) / self.sizes[:, None, None]
+        features = solve_triangular(self.roots, cross.mT, lower=True, check_finite=False).mT
+        variances = (1 - 2 * own + overall) / self.sizes[:, None]
+        return Expansion(features, np.maximum(variances - (features**2).sum(axis=2), 0))
+
+    def _fills(self, X: Rows) -> list[Rows]:
+        """Conditional draws, by Matheron's rule. All rows share the noise, so their order cannot matter."""
+        model, rng = self.model, np.random.default_rng(0)
+        scores, noise = (rng.standard_normal((FILLS // 2, size)) for size in model.loadings.shape)
+        draws = scores @ model.loadings + noise * np.sqrt(model.noise_variance)
+        return [np.where(np.isnan(X), model.fill(X - draw) + draw, X) for draw in (*draws, *-draws)]
+
+    def _similarities(self, X: Rows) -> Float[np.ndarray, "kernel n basis"]:
+        """A Laplace kernel on the ranks, and Matérn 3/2 kernels on the other views."""
+        scaled = distances(X, self.rows, self.model, self.spectrum) / self.lengths[:, None, None]
+        similarities = np.exp(-scaled)
+        similarities[1:] *= 1 + scaled[1:]
+        return similarities
+
+
+def read_kernels(X: Any, spectrum: Spectrum | None = None) -> Kernels:
+    """The kernels on the standardised training rows X. ``spectrum`` is ``read_spectrum``'s, and adds one."""
+    X = np.asarray(X, float)
+    if X.ndim != 2 or len(X) < 3 or not X.size or np.isinf(X).any():
+        raise ValueError("X must be a table of at least three rows, of finite numbers and NaN.")
+    refuse_many_rows(len(X))
+    n_factors = max(min(choose_n_factors(X), MOST_FACTORS), 1)
+    rows = fill_gaps(X, n_factors)
+    model = fit_components(rows, n_factors, np.ones(X.shape[1]), least_noise(rows, n_factors))
+    lengths = np.array([_typical(each) for each in distances(rows, rows, model, spectrum)])
+    lengths[1:] *= LENGTH / np.sqrt(3)
+    g, n = len(lengths), len(rows)
+    kernels = Kernels(rows, model, spectrum, lengths, np.zeros((g, n)), np.ones(g), np.zeros((g, n, n)))
+    grams = kernels._similarities(rows)
+    means = grams.mean(axis=1)
+    sizes = np.maximum(1 - means.mean(axis=1), JITTER)
+    grams -= means[:, None] + (means - means.mean(axis=1, keepdims=True))[..., None]
+    roots = np.linalg.cholesky(grams / sizes[:, None, None] + JITTER * n * np.eye(n))
+    return replace(kernels, means=means, sizes=sizes, roots=roots)
+
+
+def refuse_many_rows(n: int) -> None:
+    if n > MOST_ROWS:
+        raise ValueError(
+            f"A nonlinear fit takes at most {MOST_ROWS:,} samples, not {n:,}: its time grows with their "
+            "cube. Use fewer, or a linear fit."
+        )
+
+
+def distances(
+    X: Rows, rows: Float[np.ndarray, "basis p"], model: FactorModel, spectrum: Spectrum | None
+) -> Float[np.ndarray, "kernel n basis"]:
+    """From each row of X to each of the training ``rows``, in the order of ``VIEWS``."""
+    both, n = np.vstack([X, rows]), len(X)
+    ranks = np.column_stack(
+        [
+            np.searchsorted(known, values, "left") + np.searchsorted(known, values, "right")
+            for known, values in zip(np.sort(rows.T), both.T, strict=True)
+        ]
+    )
+    # The scores are half whitened: the first factor neither drowns the others, nor counts as the eighth.
+    axes = model.loadings[:VIEWED_FACTORS]
+    views = [both, both @ axes.T / np.maximum(np.linalg.norm(axes, axis=1), JITTER) ** 1.5]
+    if spectrum is not None:
+        raw = both * spectrum.scales.units + spectrum.level
+        views.append(np.hstack([_slopes(raw[:, start:stop]) for start, stop in spectrum.stretches]))
+    euclidean = [cdist(view[:n], view[n:]) for view in views]
+    return np.array([cdist(ranks[:n], ranks[n:], "cityblock"), *euclidean])
+
+
+def _slopes(spectra: Rows) -> Rows:
+    """The smoothed first derivative of each standard normal variate, which scatter leaves unchanged."""
+    spread = spectra.std(axis=1, keepdims=True)
+    return gaussian_filter1d(spectra, SLOPE_WIDTH, order=1) / np.where(spread > 0, spread, 1)
+
+
+def _typical(distances: Float[np.ndarray, "n n"]) -> float:
+    """The median distance between rows that differ."""
+    differing = distances[distances > JITTER * distances.max()]
+    return float(np.median(differing)) if differing.size else 1.0
