@@ -20,6 +20,16 @@ def problem(seed=0, new_rows=200):
     return X[:N], y[:N], X[N:], y[N:]
 
 
+def curved_spectra(n, seed=0, p=24):
+    """Spectra of three peaks on a baseline, and a response's linear and curved parts, each of variance 1."""
+    rng, axis = np.random.default_rng(seed), np.linspace(0, 1, p)
+    amounts = rng.uniform(-1, 1, (n, 3))
+    peaks = np.exp(-(((axis - np.array([[0.2], [0.5], [0.8]])) / 0.15) ** 2))
+    X = (3 + amounts) @ peaks + 0.3 * rng.normal(size=(n, 1)) + 0.01 * rng.normal(size=(n, p))
+    table = pd.DataFrame(X, columns=[f"nm{1100 + 2 * channel}" for channel in range(p)])
+    return table, np.sqrt(3) * amounts[:, 0], (amounts[:, 1] ** 2 - 1 / 3) * np.sqrt(45 / 4)
+
+
 def short_fit(X, y, estimator=PartialFactorRegressor, groups=None, **settings):
     """A fit too short to converge, for tests of anything but the posterior."""
     settings = {"num_warmup": 50, "num_samples": 50, "num_chains": 2, "random_state": 0} | settings

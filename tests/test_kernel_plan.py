@@ -92,7 +92,10 @@ def test_print_steps_says_what_goes_where_and_why(capsys):
     assert printed.startswith(
         "Gibbs       x_mean, psi, loading_scale, loadings\nslice       direct_local_scale"
     )
-    assert "forward     y\n'counts' depends on 'alpha', 'direct', 'theta', 'ridge', 'scores'" in printed
+    assert (
+        "forward     y\n'counts' depends on 'alpha', 'direct', 'theta', 'ridge', 'noise_ridge', 'scores'"
+        in printed
+    )
 
 
 def test_predictions_inside_the_model_keep_the_fast_route():

@@ -18,6 +18,7 @@ from numpyro.infer.util import log_density
 from scipy import integrate, stats
 
 from pfr_numpyro import models
+from pfr_numpyro.core.scales import ScalePrior, log_scale_density
 from pfr_numpyro.kernel.distributions import BetaPrimeScale
 from tests.kernel_support import MODELS, factor_data, quick_compilation, with_gaps  # noqa: F401
 
@@ -72,7 +73,8 @@ def test_the_graph_behind_render_model_has_our_plates():
 def joint_normal(values, prior):
     """The mean and covariance of (x, y), from dense matrices."""
     B, psi, theta = values["loadings"], values["psi"], values["theta"]
-    gamma = values["direct"] / psi if prior == "paper" else values["direct"] + values["ridge"]
+    terms = ("direct", "ridge", "noise_ridge")
+    gamma = values["direct"] / psi if prior == "paper" else sum(values[name] for name in terms)
     theta = theta - gamma @ B if prior == "paper" else theta
     root = np.block([[B, np.diag(psi), np.zeros((4, 1))], [theta + gamma @ B, gamma * psi, values["sigma"]]])
     return np.append(values["x_mean"], values["alpha"][0] + gamma @ values["x_mean"]), root @ root.T
@@ -213,14 +215,24 @@ def test_the_priors_alone_draw_what_they_say():
 
 
 @pytest.mark.parametrize(
-    "bounds", [(0.5, 0.0, np.inf), (0.5, 0.2, 3.0), (1.0, 1e4, np.inf), (1.0, 0.5, 2.0), (0.25, 0.0, 2.0)]
+    "bounds",
+    [
+        *[(0.5, 0.0, np.inf), (0.5, 0.2, 3.0), (1.0, 1e4, np.inf), (1.0, 0.5, 2.0), (0.25, 0.0, 2.0)],
+        *[(0.5, 0.0, 1e3, 0.125), (0.15, 0.0, 100.0, 0.125), (1.0, 0.5, np.inf, 2.0)],
+    ],
 )
 def test_scales_have_a_normalised_density_that_their_draws_follow(bounds):
     scale = BetaPrimeScale(*bounds)
-    grid = np.geomspace(max(bounds[1], 1e-12), min(bounds[2], 1e12), 20_001)
+    grid = np.geomspace(max(bounds[1], 1e-20), min(bounds[2], 1e12), 20_001)
     mass = integrate.cumulative_trapezoid(np.exp(scale.log_prob(grid)) * grid, np.log(grid), initial=0)
     assert mass[-1] == pytest.approx(1, abs=1e-3)
     assert stats.kstest(scale.sample(KEY, (4000,)), partial(np.interp, xp=grid, fp=mass)).pvalue > 1e-3
+    # The sweep's density is that of the logarithm, up to a constant.
+    inner = grid[1:-1:1000]
+    assert (
+        np.ptp(log_scale_density(np.log(inner), ScalePrior(*bounds)) - np.log(inner) - scale.log_prob(inner))
+        < 1e-9
+    )
 
 
 def test_the_published_prior_is_that_of_the_paper():

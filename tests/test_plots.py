@@ -256,7 +256,9 @@ def test_the_notebook_summary_is_short_and_escaped(kind):
     assert escape(HOSTILE) in html
     assert "<i>" not in html
     assert "49 columns, 3 factors" in html
-    assert html.count("<tr") == 6
+    shares = [] if kind == "covariance" else fitted(kind).term_shares().index
+    assert html.count("<tr") == 6 + bool(len(shares)) + len(shares)
+    assert "linear part" not in html and ("No columns were taken for a spectrum" in html) == bool(len(shares))
 
 
 def test_the_notebook_summary_admits_a_run_that_is_too_short():

@@ -65,11 +65,12 @@ def weighted_problem(n, seed):
     data = data._replace(response=data.response._replace(weights=weights, offset=offset))
     (factors, response), seen = (state := sampler.start(data, 1, rng)[0]), weights > 0
     data = coefficients.with_fixed_grams(sampler, data, [term.local_scale for term in response.terms])
-    columns = np.hstack([data.response.covariates, X, factors.scores.T, X])[seen]
+    columns = np.hstack([data.response.covariates, X, factors.scores.T, X, X])[seen]
 
     def prior_sd(scales):
         direct, theta = response.direct.local_scale, response.theta.local_scale * factors.loading_scale
-        return np.concatenate([[100, 100], scales[1] * direct, scales[2] * theta, np.full(3, scales[3])])
+        ridges = np.full(3, scales[3]), scales[4] * response.terms[3].local_scale
+        return np.concatenate([[100, 100], scales[1] * direct, scales[2] * theta, *ridges])
 
     def log_density(target, scales):
         covariance = np.diag(scales[0] ** 2 / weights[seen]) + columns * prior_sd(scales) ** 2 @ columns.T
@@ -98,7 +99,7 @@ def test_the_scales_likelihood_is_the_dense_normal_density(n, seed):
     )
     first, second = (
         float(system.factorize(scales).log_likelihood) - it.log_density(it.y - it.offset, scales)
-        for scales in (it.scales, it.rng.lognormal(size=4))
+        for scales in (it.scales, it.rng.lognormal(size=5))
     )
     assert first == pytest.approx(second, abs=1e-5)
 
@@ -122,10 +123,10 @@ def test_coefficients_follow_their_dense_posterior(n):
         many(lambda stream: response.draw_coefficients(stream, block), count),
         it.posterior,
     )
-    draws = np.hstack([sites[name] for name in ("alpha", "direct", "theta", "ridge")])
+    draws = np.hstack([sites[name] for name in ("alpha", "direct", "theta", "ridge", "noise_ridge")])
     white = (draws - mean) @ np.linalg.cholesky(precision)
     assert np.abs(white.mean(0)).max() < 4 / np.sqrt(count)
-    assert np.abs(np.cov(white.T) - np.eye(9)).max() < 4 * np.sqrt(2 / count)
+    assert np.abs(np.cov(white.T) - np.eye(12)).max() < 4 * np.sqrt(2 / count)
 
 
 def test_a_row_of_weight_zero_changes_nothing_whatever_it_holds():

@@ -163,7 +163,7 @@ def demo(
     folder: Annotated[Path, typer.Argument(help="Where the config and the results go.")] = Path("pfr-demo"),
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit the packaged pectin spectra, beside tuned PLS and ridge.
+    """Fit the packaged pectin spectra, beside tuned PLS, ridge and lasso.
 
     The config is left in the folder as pectin.toml, to copy and adapt.
     """

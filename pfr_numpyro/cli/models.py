@@ -80,7 +80,14 @@ class Model:
 
 
 class Supervised(Model):
-    files = (*COMMON_FILES, "selection.csv", "direct_selection.csv", "memberships.csv", "chain_agreement.csv")
+    files = (
+        *COMMON_FILES,
+        "terms.csv",
+        "selection.csv",
+        "direct_selection.csv",
+        "memberships.csv",
+        "chain_agreement.csv",
+    )
 
     def distances(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
         found = estimator.outlier_distances(X).set_axis(X.index)
@@ -91,7 +98,10 @@ class Supervised(Model):
             "coefficients.csv": estimator.summary(self.report.interval),
             "loadings.csv": estimator.loadings_,
         }
-        tables = {"diagnostics.csv": estimator.diagnostics()}
+        tables = {
+            "diagnostics.csv": estimator.diagnostics(),
+            "terms.csv": estimator.term_shares(self.report.interval),
+        }
         if estimator.sparse:
             by_feature |= {
                 "selection.csv": estimator.select(self.report.false_discovery_rate),

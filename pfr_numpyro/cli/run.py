@@ -27,6 +27,7 @@ from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
 from pfr_numpyro.cli.summary import summary
+from pfr_numpyro.estimators.display import is_nonlinear
 from pfr_numpyro.estimators.regression_outliers import count_findings
 from pfr_numpyro.run.checkpoints import checkpoints
 
@@ -183,6 +184,9 @@ def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
     tables = {**plan.model.tables(estimator), "samples.csv": described}
     for name, table in tables.items():
         write_table(table, out / name)
+    if y is not None:
+        facts["terms"], facts["nonlinear"] = plain_rows(tables["terms.csv"]), is_nonlinear(estimator)
+        facts["spectrum"] = [[str(label) for label in ends] for ends in estimator.spectrum_]
     return facts | {"diagnostics": plain_rows(tables["diagnostics.csv"])}
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from pfr_numpyro.estimators.display import describe_spectrum
+
 
 def summary(record: dict[str, Any], output: Path) -> str:
     parts = []
@@ -14,6 +16,13 @@ def summary(record: dict[str, Any], output: Path) -> str:
         parts += [f"{subject}: {shape}, {result['n_factors']} factors", _show(result["diagnostics"])]
         if found := [f"{name}: {count}" for name, count in result.get("training_rows", {}).items() if count]:
             parts.append(f"In the training rows, {'; '.join(found)}. See samples.csv.")
+        if terms := result.get("terms"):
+            parts.append(f"{describe_spectrum(result['spectrum'])}.")
+            interval = f"{100 * record['config']['report']['interval']:g}%"
+            caption = f"Each term's share of the explained variance, with its {interval} interval"
+            parts += [caption, pd.DataFrame.from_dict(terms, "index").to_string(float_format="{:.1%}".format)]
+        if result.get("nonlinear"):
+            parts.append("coefficients.csv has the linear part only, and model.nc holds the training rows.")
         if evaluation := result.get("evaluation"):
             parts += [f"Held-out scores, over {evaluation['n_samples']} samples", _show(evaluation["scores"])]
         parts += [f"Warning: {text}" for text in result["warnings"]]

@@ -18,7 +18,8 @@ from pfr_numpyro.estimators.regression_design import Response
 class PartialFactorClassifier(ClassifierMixin, PartialFactorEstimator):
     """The probit form of ``PartialFactorRegressor``, with the same parameters, for any two labels.
 
-    At each draw, the probability of ``classes_[1]`` is Φ(intercept + xᵀβ).
+    At each draw, the probability of ``classes_[1]`` is Φ(intercept + xᵀβ). With ``nonlinear`` that is
+    the linear part, and the kernel terms are added within Φ.
     """
 
     _response_kind = "binary"

@@ -1,5 +1,6 @@
 """The short summary that a fitted estimator shows in a notebook."""
 
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
@@ -22,8 +23,21 @@ def strongest_predictors(model: Any, count: int) -> Int[np.ndarray, " count"]:
     return np.argsort(-size, kind="stable")[:count]
 
 
+def is_nonlinear(model: Any) -> bool:
+    """Whether a fit has kernel terms, so that its coefficients are only its linear part."""
+    return "kernels" in model.idata_.children
+
+
+def describe_spectrum(stretches: Sequence[Sequence[Any]]) -> str:
+    """A sentence on the stretches' first and last labels."""
+    if not stretches:
+        return "No columns were taken for a spectrum"
+    named = ", ".join(f"{first} to {last}" for first, last in stretches[:ROWS])
+    return f"Taken for a spectrum: {named}" + f", and {len(stretches) - ROWS} more" * (len(stretches) > ROWS)
+
+
 def summary_html(model: Any) -> str:
-    """A short list and a table of five rows, whatever the number of columns. All text is escaped."""
+    """A short list and short tables, whatever the number of columns. All text is escaped."""
     lines, caption, table = _covariance(model) if hasattr(model, "posterior_") else _regression(model)
     items = "".join(f"<li>{escape(line)}</li>" for line in lines)
     numbers = table.to_html(
@@ -32,6 +46,9 @@ def summary_html(model: Any) -> str:
         index_names=False,
         border=0,
     )
+    if hasattr(model, "term_shares") and "share" in model.idata_["posterior"]:
+        shares = model.term_shares(PROB).to_html(float_format="{:.0%}".format, index_names=False, border=0)
+        numbers += f"<p>Each term's share of the explained variance, with {PROB:.0%} intervals:</p>{shares}"
     # The classes keep Jupyter from typesetting labels that hold dollar signs.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><strong>{escape(type(model).__name__)}</strong>'
@@ -48,6 +65,7 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     counts = count_findings(model.training_outliers()) if "training" in model.idata_.children else {}
     if found := [f"{name}: {count:,}" for name, count in counts.items() if count]:
         lines.append(f"In the training rows, {'; '.join(found)}. See training_outliers()")
+    lines.append(describe_spectrum(model.spectrum_))
     if "residual_sd" in posterior:
         lines.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:
@@ -63,7 +81,8 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
         )
         lines.append(f"Predictors more likely in than out: {included:,}; with a direct effect: {direct:,}")
         table["inclusion"] = model.inclusion_probability_[top]
-    return lines, f"The strongest coefficients, with {PROB:.0%} intervals:", table
+    part = " of the linear part" * is_nonlinear(model)
+    return lines, f"The strongest coefficients{part}, with {PROB:.0%} intervals:", table
 
 
 def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:

@@ -24,7 +24,13 @@ from pfr_numpyro.estimators.regression_predictive import Predictive, guard_rows
 from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
 from pfr_numpyro.estimators.regression_samples import read_groups
 from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
-from pfr_numpyro.estimators.regression_terms import AddedTerms, added_groups, read_added_terms, stored_terms
+from pfr_numpyro.estimators.regression_terms import (
+    AddedTerms,
+    KernelDraws,
+    added_groups,
+    read_added_terms,
+    stored_terms,
+)
 from pfr_numpyro.estimators.regression_training import Training, prepare_training
 from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
 from pfr_numpyro.estimators.selection import SelectionMixin
@@ -144,6 +150,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             is_covariate,
             standardize=self.standardize,
             robust=robust,
+            nonlinear=self.nonlinear,
         )
 
     def _prepare(self, X: Any, y: Any, groups: Any = None) -> PreparedRegression:
@@ -242,7 +249,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if not (matches := [each for each in listed if named in (None, each.name)]):
             raise ValueError(f"This model has the likelihood {named!r}, which this release lacks.")
         self._likelihood, self._guard = matches[0], read_guard(idata)
-        spectrum, self._kernels = stored_terms(idata)
+        spectrum, kernels = stored_terms(idata)
+        self._kernels = KernelDraws.of(kernels, idata["posterior"].dataset) if kernels else None
         places = np.flatnonzero(self._design.is_predictor)
         self._stretches = (
             [places[[start, stop - 1]] for start, stop in spectrum.stretches] if spectrum else []
@@ -261,7 +269,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def summary(self, prob: float = 0.9) -> pd.DataFrame:
         """Each coefficient's mean, standard deviation, central interval, ESS and R-hat.
 
-        A sparse fit adds the probabilities of inclusion and of each sign.
+        A sparse fit adds the probabilities of inclusion and of each sign. Those of a nonlinear fit are
+        its linear part only.
         """
         check_is_fitted(self)
         table = summarize(self.idata_["posterior"].dataset["beta"].values, self._labels, prob)

@@ -10,10 +10,11 @@ from scipy.sparse import csr_array
 
 from pfr_numpyro.core.factor_model import FactorModel, MaskedRows
 from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.estimators.regression_terms import KernelDraws
 from pfr_numpyro.regression.factor_model import STORED, from_stored
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.spectral.guard import Guard
-from pfr_numpyro.spectral.kernels import Kernels
+from pfr_numpyro.spectral.kernels import Expansion
 
 CELLS_AT_ONCE = 2**21
 
@@ -56,7 +57,7 @@ class Predictive:
         idata: xr.DataTree,
         design: Design,
         mean_model: FactorModel,
-        kernels: Kernels | None,
+        kernels: KernelDraws | None,
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
@@ -70,10 +71,6 @@ class Predictive:
         self.intercepts = posterior["intercept"].data.ravel()
         by_chain = np.arange(len(self.betas)).reshape(self.factor_draws.sizes["chain"], -1)
         self.snapshot_draws = by_chain[:, self.factor_draws["snapshot"].data].ravel()
-        if kernels is not None:
-            self.kernel_scales = posterior["kernel_scale"].data.reshape(len(self.betas), -1)
-            units = posterior["kernel_coefficients"].data.reshape(*self.kernel_scales.shape, -1)
-            self.kernel_effects = (units * self.kernel_scales[..., None]).reshape(len(self.betas), -1)
 
     def mean(self) -> Float[np.ndarray, " n"]:
         """Complete rows need only the mean coefficients."""
@@ -81,9 +78,8 @@ class Predictive:
         for rows in self._blocks(self.gapped):
             mean[rows] = self._incomplete(self.values[rows]).mean()
         if self.kernels is not None:
-            effects = self.kernel_effects.mean(axis=0)
             for rows in self._blocks(np.ones(len(mean), bool)):
-                mean[rows] += self._expand(rows)[0] @ effects
+                mean[rows] += np.einsum("gnm,gm->n", self._expand(rows).features, self.kernels.mean)
         return mean
 
     def apply(self, statistic: Callable[[NormalMixture], np.ndarray]) -> Float[np.ndarray, "n ..."]:
@@ -100,22 +96,21 @@ class Predictive:
                 parts.append(statistic(self._widened(mixture, self.doubt[rows])))
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
 
-    def _expand(
-        self, rows: Int[np.ndarray, " n"]
-    ) -> tuple[Float[np.ndarray, "n _"], Float[np.ndarray, "n kernel"]]:
-        """All kernels' columns side by side, and the variance that each leaves."""
+    def _expand(self, rows: Int[np.ndarray, " n"]) -> Expansion:
         assert self.kernels is not None
-        features, leftover = self.kernels.expand(self.design.predictors(self.values[rows]))
-        return np.hstack(list(features)), leftover.T
+        return self.kernels.kernels.expand(self.design.predictors(self.values[rows]))
 
     def _with_kernels(self, mixture: NormalMixture, rows: Int[np.ndarray, " n"], draws: Any) -> NormalMixture:
         """The mixture's ``draws`` supply the spread, and all draws the level."""
         if self.kernels is None:
             return mixture
-        (features, leftover), effects = self._expand(rows), self.kernel_effects[draws]
-        effects = effects + (self.kernel_effects.mean(axis=0) - effects.mean(axis=0))
-        variances = mixture.sds**2 + leftover @ self.kernel_scales[draws].T ** 2
-        return NormalMixture(mixture.means + features @ effects.T, np.sqrt(variances))
+        (features, leftover), (_, scales, units, mean) = self._expand(rows), self.kernels
+        scales, units = scales[draws], units[draws]
+        effects = np.zeros(mixture.means.shape)
+        for kernel, columns in enumerate(features):
+            effects += columns @ units[:, kernel].T * scales[:, kernel]
+        effects += (np.einsum("gnm,gm->n", features, mean) - effects.mean(axis=1))[:, None]
+        return NormalMixture(mixture.means + effects, np.sqrt(mixture.sds**2 + leftover.T @ scales.T**2))
 
     def _widened(self, mixture: NormalMixture, doubt: csr_array) -> NormalMixture:
         if not doubt.nnz:
@@ -125,7 +120,10 @@ class Predictive:
         return mixture._replace(sds=np.sqrt(mixture.sds**2 + variance))
 
     def _blocks(self, chosen: Bool[np.ndarray, " n"]) -> list[Int[np.ndarray, " _"]]:
-        rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // len(self.betas), 1)
+        width = len(self.betas)
+        if self.kernels is not None:  # A row has its views, and its similarity to each training row.
+            width = max(width, len(self.coef), self.kernels.mean.size)
+        rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // width, 1)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _complete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:

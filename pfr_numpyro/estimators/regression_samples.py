@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.regression_design import read_column
 from pfr_numpyro.spectral.gross_values import column_medians, robust_units
+from pfr_numpyro.spectral.kernels import refuse_many_rows
 from pfr_numpyro.spectral.outliers import FEWEST_COLUMNS, Screen, screen
 from pfr_numpyro.spectral.repeats import find_repeats
 
@@ -80,9 +81,12 @@ def gather_samples(
     groups: Codes | None,
     screened: Bool[np.ndarray, " feature"],
     robust: bool,
+    nonlinear: bool = False,
 ) -> Samples:
     """Only the ``screened`` columns can show a repeat or hold a gross cell, and only in a ``robust`` fit."""
     of_row = pd.factorize(_sample_of_each_row(rows[:, screened], y, groups, robust))[0]
+    if nonlinear:
+        refuse_many_rows(int(of_row.max()) + 1)
     sample_y, gross_cells = pd.Series(y).groupby(of_row).median().to_numpy(), np.zeros(rows.shape, bool)
     if robust and len(sample_y) < len(y):
         gross_cells = np.outer(_spoiled_scans(rows[:, screened], of_row), screened) & ~np.isnan(rows)

@@ -18,6 +18,21 @@ class AddedTerms(NamedTuple):
     kernels: Kernels | None
 
 
+class KernelDraws(NamedTuple):
+    """A fit's kernels, and views of their draws. The coefficients are ``units`` times ``scales``."""
+
+    kernels: Kernels
+    scales: Float[np.ndarray, "draw kernel"]
+    units: Float[np.ndarray, "draw kernel basis"]
+    mean: Float[np.ndarray, "kernel basis"]
+
+    @classmethod
+    def of(cls, kernels: Kernels, posterior: xr.Dataset) -> "KernelDraws":
+        scales = posterior["kernel_scale"].values.reshape(-1, len(kernels.names))
+        units = posterior["kernel_coefficients"].values.reshape(*scales.shape, -1)
+        return cls(kernels, scales, units, np.einsum("dg,dgm->gm", scales, units) / len(scales))
+
+
 def read_added_terms(training: Training, spectrum: Any, nonlinear: bool) -> AddedTerms:
     """``spectrum`` is "auto" or a flag."""
     design, found = training.design, None
@@ -35,7 +50,10 @@ def read_added_terms(training: Training, spectrum: Any, nonlinear: bool) -> Adde
 def read_axis(labels: pd.Index) -> Float[np.ndarray, " feature"]:
     """The number in each label, such as "nm1100", if most have one. Otherwise the columns' positions."""
     text = pd.Series([str(label) for label in labels]).str.replace(",", ".")
-    numbers = text.str.extract(r"(\d+\.?\d*)\D*$")[0].to_numpy(float, na_value=np.nan)
+    within = text.str.extract(r"(\d+\.?\d*)\D*$")[0].to_numpy(float, na_value=np.nan)
+    # A dash is a sign only where the whole label is a number.
+    whole = pd.to_numeric(text, errors="coerce").to_numpy(float, na_value=np.nan)
+    numbers = np.where(np.isfinite(whole), whole, within)
     return numbers if np.unique(numbers).size > len(labels) / 2 else np.arange(len(labels), dtype=float)
 
 

@@ -64,9 +64,10 @@ def prepare_training(
     *,
     standardize: bool,
     robust: bool,
+    nonlinear: bool = False,
 ) -> Training:
     screened = fit_scaling(table.values).varies & ~is_covariate
-    samples = gather_samples(table.values, response.values, groups, screened, robust)
+    samples = gather_samples(table.values, response.values, groups, screened, robust, nonlinear)
     y, labelled = samples.y, ~np.isnan(samples.y)
     if labelled.sum() < MIN_ROWS:
         raise ValueError(

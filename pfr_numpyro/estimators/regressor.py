@@ -28,6 +28,12 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
     robust
         True averages repeated rows, allows for gross errors in X and y, and guards predictions against wild
         cells: see ``training_outliers``. False, or the paper's prior, gives the plain normal model.
+    spectrum
+        ``"auto"`` adds a ridge on a smoothed derivative where the columns form a spectrum. True declares
+        that their order matters, and False that it does not.
+    nonlinear
+        True adds Gaussian processes on the rows, for at most 1,000 samples. The fit, and its saved file,
+        then hold the training rows.
     standardize
         False keeps the columns' relative scales, as spectra often need.
     covariates
@@ -49,9 +55,12 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
     Attributes
     ----------
     coef_, intercept_
-        Posterior means, in the units of X and y. A constant column's coefficient is zero.
+        Posterior means, in the units of X and y. A constant column's coefficient is zero. With
+        ``nonlinear`` they are the linear part only, and ``predict`` gives the whole.
     n_factors_
         The number of factors used.
+    spectrum_
+        The first and last label of each stretch of spectrum.
     inclusion_probability_, direct_inclusion_probability_
         With ``sparse``, the probabilities that each column's coefficient and direct effect are not zero.
     idata_

@@ -92,8 +92,14 @@ class Block:
         return self.facts[name]
 
     def statistic(self, name: str, compute: Callable[[np.ndarray], Any], shape: tuple[int, ...]) -> Any:
-        """A fact that NumPy computes from X, even if X is traced."""
+        """A fact that NumPy computes from X, even if X is traced.
+
+        Where X is known, an array is not taken from the kernel's state, which is traced. So what follows
+        from the array can be computed once, outside the loop.
+        """
         X = self.inputs["X"]
+        if shape and not is_traced(X) and is_traced(self.facts.get(name)):
+            del self.facts[name]
 
         def on_host(values: np.ndarray) -> np.ndarray:
             return np.asarray(compute(np.asarray(values, float)), np.float32)

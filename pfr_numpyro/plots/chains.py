@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from pfr_numpyro.estimators.column_names import find_one_each
 from pfr_numpyro.estimators.covariance import FactorCovariance
-from pfr_numpyro.estimators.display import strongest_predictors
+from pfr_numpyro.estimators.display import is_nonlinear, strongest_predictors
 from pfr_numpyro.plots.canvas import VERBATIM, short
 from pfr_numpyro.plots.structure import Fitted, require_fitted
 from pfr_numpyro.run.diagnostics import MIN_DRAWS
@@ -93,7 +93,8 @@ def _quantities(model: Fitted, features: Any) -> tuple[list[str], Float[np.ndarr
         scalar = "residual_sd" if "residual_sd" in posterior else "intercept"
         titles, draws = [scalar], [posterior[scalar].data[..., None]]
         positions = strongest_predictors(model, PANELS - 1)
-    titles += [f"β[{short(names[position])}]" for position in positions]
+    part = ", linear part" * is_nonlinear(model)
+    titles += [f"β[{short(names[position])}]{part}" for position in positions]
     return titles, np.concatenate([*draws, posterior["beta"].data[..., positions]], axis=-1)
 
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pfr_numpyro.estimators.classifier import PartialFactorClassifier
+from pfr_numpyro.estimators.display import is_nonlinear
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
 from pfr_numpyro.estimators.regressor import PartialFactorRegressor
@@ -48,7 +49,7 @@ def coefficients(
     """The predictors' mean coefficients and central intervals: for spectra, a curve in a band.
 
     ``standardized`` multiplies each by its column's scale in the fit, so that columns in different units
-    can be compared. Red marks an interval that excludes zero.
+    can be compared. Red marks an interval that excludes zero. Of a nonlinear fit this is the linear part.
     """
     require_fitted(model, regression=True)
     columns = feature_axis(model, wavelengths)
@@ -69,7 +70,7 @@ def coefficients(
         style = scatter_style(2 * len(mean))
         ax.scatter(columns.x[excludes_zero], mean[excludes_zero], color=ACCENT, zorder=3, **style)
     ax.set_ylabel("standardised coefficient" if standardized else "coefficient")
-    ax.set_title(f"Coefficients, with {percent(prob)} intervals")
+    ax.set_title(f"Coefficients{' of the linear part' * is_nonlinear(model)}, with {percent(prob)} intervals")
     return figure
 
 

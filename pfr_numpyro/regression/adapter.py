@@ -103,13 +103,8 @@ class RegressionAdapter:
             ResponseData._make([*response, errors, {}, features, _spectrum(inputs)]),
         )
         if not is_traced(X):
-            scales = [
-                term.with_spectrum(
-                    term.from_sites(block.values | block.statistics), _spectrum(inputs)
-                ).local_scale
-                for term in spec.terms
-            ]
-            data = coefficients.with_fixed_grams(spec, data, [None if is_traced(s) else s for s in scales])
+            scales = [term.fixed_local_scale(block.statistics, data.response.spectrum) for term in spec.terms]
+            data = coefficients.with_fixed_grams(spec, data, scales)
         return jax.tree.map(jnp.asarray, data)
 
     def _read_state(self, stream: Stream, block: Block, data: Data) -> State:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -13,6 +14,10 @@ from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.spectral import rank
 from pfr_numpyro.spectral.kernels import Kernels
 from pfr_numpyro.spectral.spectrum import Spectrum
+
+# As a model's arguments they pass through jax.jit whole, like the settings that they are.
+jax.tree_util.register_static(Spectrum)
+jax.tree_util.register_static(Kernels)
 
 
 def read_data(block: Block, X: Any, y: Any, offset: Any, covariates: Any) -> Block:

@@ -5,7 +5,9 @@ Gaussian process exactly at the training rows, and its conditional mean at any o
 new row's prior variance is independent of the data.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +30,8 @@ VIEWED_FACTORS, MOST_FACTORS = 8, 12
 SLOPE_WIDTH = 3.0
 JITTER = 1e-8
 FILLS = 8
+# Values this close, relatively or absolutely, tie in rank. Rounding to float32 must not break a tie.
+TIE, TIE_AT_ZERO = 1e-6, 1e-10
 
 type Rows = Float[np.ndarray, "n p"]
 
@@ -71,19 +75,40 @@ class Kernels:
         variances = (1 - 2 * own + overall) / self.sizes[:, None]
         return Expansion(features, np.maximum(variances - (features**2).sum(axis=2), 0))
 
-    def _fills(self, X: Rows) -> list[Rows]:
+    def _fills(self, X: Rows) -> Iterator[Rows]:
         """Conditional draws, by Matheron's rule. All rows share the noise, so their order cannot matter."""
         model, rng = self.model, np.random.default_rng(0)
         scores, noise = (rng.standard_normal((FILLS // 2, size)) for size in model.loadings.shape)
         draws = scores @ model.loadings + noise * np.sqrt(model.noise_variance)
-        return [np.where(np.isnan(X), model.fill(X - draw) + draw, X) for draw in (*draws, *-draws)]
+        return (np.where(np.isnan(X), model.fill(X - draw) + draw, X) for draw in (*draws, *-draws))
 
     def _similarities(self, X: Rows) -> Float[np.ndarray, "kernel n basis"]:
-        """A Laplace kernel on the ranks, and Matérn 3/2 kernels on the other views."""
-        scaled = distances(X, self.rows, self.model, self.spectrum) / self.lengths[:, None, None]
-        similarities = np.exp(-scaled)
-        similarities[1:] *= 1 + scaled[1:]
-        return similarities
+        return _decay(self._distances(X) / self.lengths[:, None, None])
+
+    def _distances(self, X: Rows) -> Float[np.ndarray, "kernel n basis"]:
+        """From each row of X to each of the training rows, in the order of ``VIEWS``."""
+        ranks, *others = zip(self._views(X), self._training_views, strict=True)
+        return np.array([cdist(*ranks, "cityblock"), *(cdist(*pair) for pair in others)])
+
+    def _views(self, X: Rows) -> list[Float[np.ndarray, "n _"]]:
+        ranks, slack = np.empty(X.shape), TIE * np.abs(X) + TIE_AT_ZERO
+        for column, (known, values, tie) in enumerate(zip(self._sorted, X.T, slack.T, strict=True)):
+            ranks[:, column] = known.searchsorted(values - tie) + known.searchsorted(values + tie)
+        # The scores are half whitened: the first factor neither drowns the others, nor counts as the eighth.
+        axes = self.model.loadings[:VIEWED_FACTORS]
+        views = [ranks, X, X @ axes.T / np.maximum(np.linalg.norm(axes, axis=1), JITTER) ** 1.5]
+        if (spectrum := self.spectrum) is not None:
+            raw = X * spectrum.scales.units + spectrum.level
+            views.append(np.hstack([_slopes(raw[:, start:stop]) for start, stop in spectrum.stretches]))
+        return views
+
+    @cached_property
+    def _sorted(self) -> Float[np.ndarray, "p basis"]:
+        return np.sort(np.ascontiguousarray(self.rows.T))
+
+    @cached_property
+    def _training_views(self) -> list[Float[np.ndarray, "basis _"]]:
+        return self._views(self.rows)
 
 
 def read_kernels(X: Any, spectrum: Spectrum | None = None) -> Kernels:
@@ -91,20 +116,23 @@ def read_kernels(X: Any, spectrum: Spectrum | None = None) -> Kernels:
     X = np.asarray(X, float)
     if X.ndim != 2 or len(X) < 3 or not X.size or np.isinf(X).any():
         raise ValueError("X must be a table of at least three rows, of finite numbers and NaN.")
+    if spectrum is not None and (not isinstance(spectrum, Spectrum) or len(spectrum.level) != X.shape[1]):
+        raise ValueError("spectrum must be what read_spectrum gave for these columns.")
     refuse_many_rows(len(X))
     n_factors = max(min(choose_n_factors(X), MOST_FACTORS), 1)
     rows = fill_gaps(X, n_factors)
     model = fit_components(rows, n_factors, np.ones(X.shape[1]), least_noise(rows, n_factors))
-    lengths = np.array([_typical(each) for each in distances(rows, rows, model, spectrum)])
+    g, n = len(VIEWS) - (spectrum is None), len(rows)
+    kernels = Kernels(rows, model, spectrum, np.ones(g), np.zeros((g, n)), np.ones(g), np.zeros((g, n, n)))
+    distances = kernels._distances(rows)
+    lengths = np.array([_typical(each) for each in distances])
     lengths[1:] *= LENGTH / np.sqrt(3)
-    g, n = len(lengths), len(rows)
-    kernels = Kernels(rows, model, spectrum, lengths, np.zeros((g, n)), np.ones(g), np.zeros((g, n, n)))
-    grams = kernels._similarities(rows)
+    grams = _decay(distances / lengths[:, None, None])
     means = grams.mean(axis=1)
     sizes = np.maximum(1 - means.mean(axis=1), JITTER)
     grams -= means[:, None] + (means - means.mean(axis=1, keepdims=True))[..., None]
     roots = np.linalg.cholesky(grams / sizes[:, None, None] + JITTER * n * np.eye(n))
-    return replace(kernels, means=means, sizes=sizes, roots=roots)
+    return replace(kernels, lengths=lengths, means=means, sizes=sizes, roots=roots)
 
 
 def refuse_many_rows(n: int) -> None:
@@ -115,25 +143,11 @@ def refuse_many_rows(n: int) -> None:
         )
 
 
-def distances(
-    X: Rows, rows: Float[np.ndarray, "basis p"], model: FactorModel, spectrum: Spectrum | None
-) -> Float[np.ndarray, "kernel n basis"]:
-    """From each row of X to each of the training ``rows``, in the order of ``VIEWS``."""
-    both, n = np.vstack([X, rows]), len(X)
-    ranks = np.column_stack(
-        [
-            np.searchsorted(known, values, "left") + np.searchsorted(known, values, "right")
-            for known, values in zip(np.sort(rows.T), both.T, strict=True)
-        ]
-    )
-    # The scores are half whitened: the first factor neither drowns the others, nor counts as the eighth.
-    axes = model.loadings[:VIEWED_FACTORS]
-    views = [both, both @ axes.T / np.maximum(np.linalg.norm(axes, axis=1), JITTER) ** 1.5]
-    if spectrum is not None:
-        raw = both * spectrum.scales.units + spectrum.level
-        views.append(np.hstack([_slopes(raw[:, start:stop]) for start, stop in spectrum.stretches]))
-    euclidean = [cdist(view[:n], view[n:]) for view in views]
-    return np.array([cdist(ranks[:n], ranks[n:], "cityblock"), *euclidean])
+def _decay(scaled: Float[np.ndarray, "kernel n basis"]) -> Float[np.ndarray, "kernel n basis"]:
+    """A Laplace kernel on the ranks, and Matérn 3/2 kernels on the other views."""
+    similarities = np.exp(-scaled)
+    similarities[1:] *= 1 + scaled[1:]
+    return similarities
 
 
 def _slopes(spectra: Rows) -> Rows:

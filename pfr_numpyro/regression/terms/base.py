@@ -151,6 +151,10 @@ class Term:
         """The state with any constants that it takes from the data's ``SpectrumScales``."""
         return state
 
+    def fixed_local_scale(self, statistics: Sites, scales: Any) -> Any:
+        """What ``cache`` needs of the local scales, from a block's statistics and ``SpectrumScales``."""
+        return statistics.get(self.local_site, np.ones(self.size))
+
     def sample(self, block: "Block", scale: Any, factors: FactorState) -> TermState:
         """The NumPyro statement of the rest of the state, given the global scale."""
         if self.dim not in block.plates:

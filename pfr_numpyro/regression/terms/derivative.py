@@ -134,6 +134,9 @@ class Derivative(Term):
     def with_spectrum(self, state: TermState, scales: Any) -> TermState:
         return state._replace(local_scale=Smoothing(*state.local_scale[:2], *scales))
 
+    def fixed_local_scale(self, statistics: Sites, scales: Any) -> Any:
+        return Smoothing(None, None, *scales)
+
     def sample(self, block: "Block", scale: Any, factors: FactorState) -> TermState:
         import numpyro.distributions as dist
 
