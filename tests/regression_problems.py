@@ -17,6 +17,7 @@ from pfr_numpyro.regression.error_prior import ErrorPrior
 from pfr_numpyro.regression.factors import FactorData
 from pfr_numpyro.regression.state import Data, ResponseData, factor_target, integrate_scores
 from pfr_numpyro.regression.variants import sampler_type
+from pfr_numpyro.spectral.spectrum import Spectrum
 from tests.invariance import Invariance
 
 # Products of untruncated Cauchy scales reach 1e15 among this many problems, where no float64 sampler
@@ -36,7 +37,8 @@ def wrap(owner, name, faulty):
 class Problem:
     """With ``weighted``, row 1 has no response, the last row is padding, and no two weights are alike.
 
-    With ``robust``, errors are common, and the first row has a suspicion of its own.
+    With ``robust``, errors are common, and the first row has a suspicion of its own. The spectrum on
+    ``stretches``, and a ``nonlinear`` problem's kernel columns, are constants read from the template.
     """
 
     family: str = "default"
@@ -51,6 +53,8 @@ class Problem:
     robust: bool = False
     n_groups: int = 0
     collapses_groups: bool = True
+    stretches: tuple = ()
+    nonlinear: bool = False
     faults: dict = field(default_factory=dict)
 
     sparse = False
@@ -65,6 +69,18 @@ class Problem:
         return np.random.default_rng(0).normal(size=(self.n, self.p)) * np.geomspace(0.5, 2, self.p)
 
     @cached_property
+    def added(self):
+        """The model's arguments for the derivative term and the kernel terms."""
+        added = {}
+        if self.stretches:
+            added["spectrum"] = Spectrum.of(
+                self.template, self.stretches, 1.0, np.resize([3, 0.4, 1], self.p)
+            )
+        if self.nonlinear:
+            added["kernels"] = models.read_kernels(self.template, added.get("spectrum"))
+        return added
+
+    @cached_property
     def invariance(self):
         return Invariance(self.simulate, self.sweep, self.statistics, self.faults)
 
@@ -73,6 +89,7 @@ class Problem:
             "robust": self.robust,
             "n_groups": self.n_groups,
             "collapses_groups": self.collapses_groups,
+            **self.added,
         }
         return sampler_type(self.prior, self.sparse).build(self.prior, self.kind, self.p, k, **options)
 
@@ -100,7 +117,7 @@ class Problem:
             "expected_error_rate": 0.25,
             "groups": groups if self.n_groups else None,
         }
-        settings["weights"] = np.where(x_weights > 0, x_weights, 1)
+        settings |= {"weights": np.where(x_weights > 0, x_weights, 1), **self.added}
         model = partial(model, self.template, None, self.k, offset, covariates=covariates, **settings)
         with handlers.trace() as trace:
             handlers.uncondition(handlers.seed(model, model_key))()
@@ -122,6 +139,7 @@ class Problem:
             jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k
         )
         y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
+        features = self.added["kernels"].expand(self.template).features if self.nonlinear else ()
         response = ResponseData(
             y,
             y_weights,
@@ -130,6 +148,8 @@ class Problem:
             offset,
             errors,
             {},
+            dict(zip(self.sampler(self.k).kernel_places, features, strict=True)),
+            self.added["spectrum"].scales if self.stretches else None,
         )
         return sites, mean, jax.tree.map(jnp.asarray, Data(factors, response))
 
@@ -211,6 +231,16 @@ class Problem:
                 result[f"unit {term.name}"] = (values / scale / term.unit_sd(local, factors))[used]
                 if term.local_prior is not None:
                     result[term.local_site] = jnp.log(local[used])
+            if term.name == "derivative":
+                # Both are centred, where the bounded statistics are most sensitive.
+                order, width = local.order - 1.5, jnp.log(local.width / 4)
+                result |= {
+                    "order": order,
+                    "width": width,
+                    "order by width": order * width,
+                    "order by scale": order * jnp.log(scale),
+                    "width by scale": width * jnp.log(scale),
+                }
         if "direct_local_scale" in result:
             result["local scale by column size"] = result["direct_local_scale"] * jnp.log(X[:-1].std(0))
         if response.latent_y is not None:

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import with_stream
 from pfr_numpyro.regression import coefficients, factors, rows, wrong_responses
+from pfr_numpyro.regression.collapsed import Residual
 from pfr_numpyro.regression.paper import PaperSampler
-from pfr_numpyro.regression.terms import horseshoe
+from pfr_numpyro.regression.terms import derivative, horseshoe
 from tests.invariance import Drift, Invariance
 from tests.regression_problems import Problem, wrap
 
@@ -52,6 +54,26 @@ def rate_ignores_the_flags(on, update, stream, errors, data, clock):
     return errors._replace(rate=update(stream, errors._replace(flags=errors.flags & ~on), data, clock).rate)
 
 
+def smoothing_ignores_the_scales_prior(on, density, log_scale, prior):
+    """It keeps the prior's bounds."""
+    found = density(log_scale, prior)
+    return jnp.where(on & jnp.isfinite(found), 0, found)
+
+
+def rows_ignore_the_kernels(on, mean, state, data, slopes):
+    features = {index: columns * ~on for index, columns in data.response.features.items()}
+    return mean(state, data._replace(response=data.response._replace(features=features)), slopes)
+
+
+def smoothing_ignores_y(on, move, term, stream, state, gram, given, free):
+    moved, after = move(term, stream, state, gram, given._replace(target=given.target * ~on), free)
+    return moved, after._replace(target=given.target)
+
+
+ADDED_FAULTS = {
+    "the smoothing ignores y": wrap(derivative.Derivative, "move_gram", smoothing_ignores_y),
+    "the rows' step ignores the kernels": wrap(rows, "known_mean", rows_ignore_the_kernels),
+}
 DEFAULT_FAULTS = {
     "the scan for errors ignores the weights": wrap(wrong_responses, "scan_collapsed", scan_ignores_weights),
     "the rate of errors ignores the flags": wrap(wrong_responses, "update_rate", rate_ignores_the_flags),
@@ -65,11 +87,23 @@ PROBLEMS = {
         floor=0.8, spare_factors=1, robust=True, n_groups=2, faults=DEFAULT_FAULTS
     ),
     "paper": Problem("paper"),
+    "derivative and kernels, cached": Problem(
+        p=6, k=0, floor=0.3, stretches=((0, 3), (4, 6)), nonlinear=True, faults=ADDED_FAULTS
+    ),
 }
 LONGER = {
-    "default probit with gaps": Problem(kind="binary", gaps=True, floor=0.3, robust=True, n_groups=2),
-    "horseshoe, tall, with gaps": Problem(
-        n=16, p=2, k=0, gaps=True, robust=True, n_groups=5, collapses_groups=False
+    "default probit with gaps, derivative and kernels": Problem(
+        p=4,
+        kind="binary",
+        gaps=True,
+        floor=0.3,
+        robust=True,
+        n_groups=2,
+        stretches=((0, 2), (2, 4)),
+        nonlinear=True,
+    ),
+    "horseshoe and derivative, tall, with gaps": Problem(
+        n=16, p=2, k=0, gaps=True, robust=True, n_groups=5, collapses_groups=False, stretches=((0, 2),)
     ),
     "paper probit, tall, with gaps, unit weights": Problem(
         "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False
@@ -87,6 +121,47 @@ def test_sweep_leaves_the_joint_distribution_unchanged(name):
 @pytest.mark.parametrize("fault", DEFAULT_FAULTS)
 def test_a_planted_fault_is_caught(fault):
     PROBLEMS["default, with a cached Gram matrix"].invariance.drift(fault, problems=20_000).assert_caught()
+
+
+@pytest.mark.parametrize("fault", ADDED_FAULTS)
+def test_a_planted_fault_in_an_added_term_is_caught(fault):
+    PROBLEMS["derivative and kernels, cached"].invariance.drift(fault, problems=20_000).assert_caught()
+
+
+class SmoothRows(Problem):
+    """As in a real spectrum, the bands' powers differ by orders of magnitude, so the scale moves far."""
+
+    @property
+    def template(self):
+        return ndimage.gaussian_filter1d(super().template, 2.0)
+
+
+def test_the_smoothings_step_is_exact_on_its_own():
+    """Within a whole sweep, the global scales' step would mend a fault in how it moves the scale."""
+    problem = SmoothRows(p=12, k=0, floor=0.3, stretches=((0, 7), (7, 12)))
+    sampler = problem.sampler(0)
+
+    def update(stream, state, data):
+        response, design = state.response, coefficients.weighted_design(sampler, state, data)
+        covariance = coefficients.build_system(sampler, state, data, design).covariance(response.scales)
+        target = design.response - design.offset - design.covariates @ response.alpha
+        given = Residual(target, response.sigma, covariance, jnp.linalg.cholesky(covariance))
+        gram = coefficients.gram_functions(sampler, state, data, design)[-1]
+        moved, _ = sampler.terms[-1].move_gram(stream, response.terms[-1], gram, given, True)
+        return state._replace(response=response._replace(terms=(*response.terms[:-1], moved)))
+
+    def step(key, state, data):
+        return problem.unless_extreme(with_stream(update, key, state, data), state, data)
+
+    def statistics(state, data):
+        found = problem.statistics(state, data)
+        return {name: found[name] for name in found if name.startswith(("order", "width", "derivative_"))}
+
+    fault = wrap(derivative, "log_scale_density", smoothing_ignores_the_scales_prior)
+    invariance = Invariance(problem.simulate, step, statistics, {"fault": fault})
+    # The prior is nearly flat in the scale's logarithm, so it takes many problems to see it.
+    invariance.drift(problems=200_000).assert_exact()
+    invariance.drift("fault", problems=200_000).assert_caught("derivative_scale")
 
 
 def test_the_published_priors_psi_step_is_exact_on_its_own():

@@ -13,6 +13,7 @@ import pytest
 
 from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, load
 from pfr_numpyro.estimators.storage import FORMAT_VERSION
+from tests.regression_support import curved_spectra
 
 FOLDER = Path(__file__).parent / "saved"
 NEW = pd.DataFrame([[0.5, -1.0, 2.0, 0.0, 1.0], [1.5, np.nan, -0.5, 0.3, -2.0]], columns=list("abcde"))
@@ -50,6 +51,33 @@ def test_a_released_file_gives_its_answers(kind, version):
         np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+def nonlinear_answers(model):
+    new = curved_spectra(3, seed=1, p=16)[0]
+    new.iloc[1, 4:9] = np.nan
+    found = {"mean": model.predict(new), "interval": model.predict_interval(new), "coef_": model.coef_}
+    return {
+        name: np.asarray(value).tolist() for name, value in (found | {"shares": model.term_shares()}).items()
+    }
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+def test_a_released_nonlinear_model_of_spectra_gives_its_answers(version):
+    path = FOLDER / f"nonlinear_{version}.nc"
+    found = nonlinear_answers(model := load(path))
+    assert model.spectrum_ == [("nm1100", "nm1130")] and model.nonlinear is True
+    for name, expected in json.loads(path.with_suffix(".json").read_text()).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_a_file_of_format_2_has_no_spectrum_and_no_shares():
+    model = load(FOLDER / "regressor_2.nc")
+    assert (model.spectrum, model.nonlinear, model.spectrum_) == (False, False, [])
+    html = model._repr_mimebundle_()["text/html"]
+    assert "strongest coefficients" in html and "share" not in html
+    with pytest.raises(ValueError, match="before format 3"):
+        model.term_shares()
+
+
 def test_a_file_of_format_1_is_a_plain_unguarded_fit():
     model = load(FOLDER / "regressor_1.nc")
     assert model.robust is False
@@ -70,3 +98,8 @@ if __name__ == "__main__":
             table, y = (X, y) if kind == "covariance" else (spoiled.iloc[rows], y.iloc[rows])
             model.fit(table, y > 0 if "classifier" in kind else y).save(path)
             path.with_suffix(".json").write_text(json.dumps(answers(model)) + "\n")
+    if not (path := FOLDER / f"nonlinear_{FORMAT_VERSION}.nc").exists():
+        X, linear, curved = curved_spectra(20, p=16)
+        model = PartialFactorRegressor(3, spectrum=True, nonlinear=True, **SHORT)
+        model.fit(X, linear + curved + 0.2 * rng.normal(size=20)).save(path)
+        path.with_suffix(".json").write_text(json.dumps(nonlinear_answers(model)) + "\n")

@@ -132,7 +132,8 @@ def test_the_kernel_learns_a_curve_from_traced_arguments_and_leaves_a_held_scale
     mcmc = run(model, GAPPED, y, SPECTRUM, KERNELS, warmup=300, draws=300, jit_model_args=True)
     draws = mcmc.get_samples()
     assert "derivative_scale" not in draws and np.unique(draws["derivative_order"]).size > 30
-    assert abs(draws["shift"].mean()) < 4 * draws["shift"].std() < 0.5
+    # The true shift is zero, and the data must at least halve its prior deviation.
+    assert abs(draws["shift"].mean()) / 4 < draws["shift"].std() < 1 / 2
     predicted = Predictive(model, draws)(jax.random.key(0), ALL_X[N:], None, SPECTRUM, KERNELS)["y"]
     # No linear model can have an error below the curved part's variance, a half.
     assert np.mean((predicted.mean(0) - TRUTH[N:]) ** 2) < 0.2

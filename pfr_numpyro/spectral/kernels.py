@@ -29,7 +29,8 @@ LENGTH = 2.0
 VIEWED_FACTORS, MOST_FACTORS = 8, 12
 SLOPE_WIDTH = 3.0
 JITTER = 1e-8
-FILLS = 8
+# In opposite pairs, of which there must be one for each factor at least.
+FILLS = 32
 # Values this close, relatively or absolutely, tie in rank. Rounding to float32 must not break a tie.
 TIE, TIE_AT_ZERO = 1e-6, 1e-10
 
@@ -79,6 +80,8 @@ class Kernels:
         """Conditional draws, by Matheron's rule. All rows share the noise, so their order cannot matter."""
         model, rng = self.model, np.random.default_rng(0)
         scores, noise = (rng.standard_normal((FILLS // 2, size)) for size in model.loadings.shape)
+        # Their errors would be shared too, so the scores get exactly the right variances.
+        scores = np.linalg.qr(scores)[0] * np.sqrt(len(scores))
         draws = scores @ model.loadings + noise * np.sqrt(model.noise_variance)
         return (np.where(np.isnan(X), model.fill(X - draw) + draw, X) for draw in (*draws, *-draws))
 
