@@ -17,6 +17,7 @@ from pfr_numpyro.covariance.adapter import CovarianceAdapter
 from pfr_numpyro.kernel import plan
 from pfr_numpyro.kernel.tracing import Program
 from pfr_numpyro.run.runner import numerics
+from pfr_numpyro.spectral.spectrum import Spectrum
 from tests.invariance import PROBLEMS, Invariance
 from tests.kernel_support import quick_compilation, with_gaps  # noqa: F401
 from tests.regression_problems import LARGEST_DATUM
@@ -28,12 +29,16 @@ COVARIANCE = CovariancePrior(mean_scale=1.0, min_noise_rate=0.3)
 COLUMN = np.linspace(-1, 1.5, N)
 WHOLE = {"X": np.zeros((N, P)), "y": np.zeros(N)}
 GAPPED = {"X": with_gaps(WHOLE["X"], (0, 0), (1, 2)), "y": with_gaps(WHOLE["y"], 1)}
+ROWS = np.random.default_rng(1).random((N, P))
+SPECTRUM = Spectrum.of(ROWS, ((0, P),), 1.0, [3, 0.4, 1])
+KERNELS = models.read_kernels(ROWS)
 
 
 def invariance(model, template):
     """``model(data)`` observes each site that ``template`` names, with the gaps that it shows.
 
     A site's log density is a statistic too, unless it is flat: it ties the site to those it depends on.
+    What the model reads from X, such as a kernel's columns, comes from one example and stays fixed.
     """
     kernel = GibbsWithinHMC(model, step_size=0.15, max_tree_depth=2)
     example = {
@@ -47,7 +52,7 @@ def invariance(model, template):
 
     def simulate(key):
         key = jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
-        trace = handlers.trace(handlers.seed(handlers.uncondition(model), key)).get_trace(template)
+        trace = handlers.trace(handlers.seed(handlers.uncondition(model), key)).get_trace(example)
         shifts = {name: trace.get(f"{name} shift", {"value": 0})["value"] for name in template}
         data = {name: trace[name]["value"] + shifts[name] + template[name] for name in template}
         return {name: trace[name]["value"].astype(like.dtype) for name, like in fresh.z.items()}, data
@@ -60,7 +65,7 @@ def invariance(model, template):
     def statistics(z, data):
         found = {name: jnp.arcsinh(value) for name, value in z.items()}
         for name, site in Program(model, (data,), {}, facts).run(z).samples.items():
-            if name != "rho" and not (name in z and site["fn"].support.is_discrete):
+            if name not in ("rho", "derivative_order") and not (name in z and site["fn"].support.is_discrete):
                 found[f"density of {name}"] = 1 + site["fn"].log_prob(site["value"]).sum() / np.size(
                     site["value"]
                 )
@@ -96,6 +101,7 @@ def offset_of_a_sparse_model(data):
 def offset_with_errors_groups_and_weights(data):
     rows = {"groups": [0, 1, 1, 0], "weights": [0.3, 1, 1, 2], "suspicion": [0, 0, 0.5, 0]}
     settings = {"robust": True, "expected_error_rate": 0.25, **rows, **FLOORED}
+    settings |= {"spectrum": SPECTRUM, "kernels": KERNELS}
     models.partial_factor(data["X"], data["y"], 1, effect() * COLUMN, **settings)
 
 
@@ -112,9 +118,10 @@ def counts_on_the_mean(data):
 
 def terms_on_the_loadings_and_a_global_scale(data):
     with handlers.trace() as trace:
-        models.partial_factor(data["X"], data["y"], 1, prior=DEFAULT, noise_floor=0.3)
+        models.partial_factor(data["X"], data["y"], 1, spectrum=SPECTRUM, **FLOORED)
     watch("on loadings", trace["loadings"]["value"], data)
     watch("on direct_scale", trace["direct_scale"]["value"], data)
+    watch("on derivative_scale", trace["derivative_scale"]["value"], data)
 
 
 def priors_alone(data):
@@ -153,15 +160,18 @@ CASES = {
         {"X": np.zeros((7, 2)), "y": with_gaps(np.zeros(7), 1)},
     ),
     "feeding: mean and rho": lambda: (mean_and_hyperparameter_of_a_covariance, X_ALONE),
-    "depending: loadings and a scale": lambda: (
+    "depending: loadings and two scales": lambda: (
         terms_on_the_loadings_and_a_global_scale,
-        WHOLE | {"on loadings": 0.0, "on direct_scale": 0.0},
+        WHOLE | {"on loadings": 0.0, "on direct_scale": 0.0, "on derivative_scale": 0.0},
     ),
     "depending: priors alone": lambda: (priors_alone, {"y": np.zeros(P)}),
     "depending: all of sharded": partial(
         terms_on_every_site, models.divide_and_conquer, X_ALONE, rho="learn", prior=COVARIANCE
     ),
-    "feeding: offset of a robust fit": lambda: (offset_with_errors_groups_and_weights, GAPPED),
+    "feeding: offset of a robust fit with a spectrum and kernels": lambda: (
+        offset_with_errors_groups_and_weights,
+        GAPPED,
+    ),
     "feeding: offset of sparse": lambda: (offset_of_a_sparse_model, GAPPED),
     "depending: counts on the mean": lambda: (counts_on_the_mean, COUNTS),
     "depending: all of dense": partial(terms_on_every_site, models.partial_factor, GAPPED, **FLOORED),
