@@ -90,6 +90,7 @@ class EstimatorArguments(Section):
     num_samples: PositiveInt | None = None
     num_chains: PositiveInt | None = None
     thinning: Literal["auto"] | PositiveInt | None = None
+    max_seconds: Annotated[float, Field(gt=0)] | None = None
     dtype: Literal["float64", "float32"] | None = None
     random_state: NonNegativeInt | None = None
     progress_bar: bool | None = None
@@ -104,6 +105,8 @@ class RegressionArguments(EstimatorArguments):
     prior_name = "pfr_numpyro:RegressionPrior"
 
     expected_direct_effects: Annotated[float, Field(gt=0)] | None = None
+    num_warmup: Literal["auto"] | NonNegativeInt | None = None  # type: ignore[assignment]
+    num_samples: Literal["auto"] | PositiveInt | None = None  # type: ignore[assignment]
     sparse: bool | None = None
     robust: bool | None = None
     spectrum: bool | Literal["auto"] | None = None

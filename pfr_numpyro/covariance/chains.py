@@ -18,6 +18,7 @@ from pfr_numpyro.run.mesh import Layout, from_first_process, require_same_input,
 from pfr_numpyro.run.runner import Run, make_job, run_chains
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
+from pfr_numpyro.run.watch import Watch
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 from pfr_numpyro.spectral.rank import SPARE_FACTORS, count_factors
 
@@ -48,7 +49,6 @@ class RunSettings(NamedTuple):
     num_samples: int
     max_draws_gib: float
     dtype: str
-    progress_bar: bool | None
 
 
 def buffer_size(truncation: int, limit: int, p: int) -> int:
@@ -69,14 +69,15 @@ class CovarianceRunner:
     """
 
     def __init__(
-        self, X: Float[np.ndarray, "n p"], settings: RunSettings, seed: np.random.SeedSequence
+        self, X: Float[np.ndarray, "n p"], settings: RunSettings, seed: np.random.SeedSequence, watch: Watch
     ) -> None:
+        self.watch, self.seconds = watch, 0.0
         self.settings, (self.n, self.p), prior = settings, X.shape, settings.prior
         self.states: list[CovarianceState] = []
         self.n_shards = min(settings.n_shards, self.p)
         self.mesh = mesh = shard_mesh(self.n_shards)
         self.layout = None if mesh is None else Layout(mesh, SPLIT, CovarianceState._make((SHARED, SPLIT)))
-        require_same_input(X, repr(settings._replace(progress_bar=None)), mesh)
+        require_same_input(X, repr(settings), mesh)
         self.seed = np.random.SeedSequence(self.agreed(seed.generate_state(4)))
         shard = random_shards(self.p, self.n_shards, np.random.default_rng(self.seed.spawn(1)[0]))
         self.partition = Partition.from_labels(shard, 1 if mesh is None else mesh.size)
@@ -115,7 +116,7 @@ class CovarianceRunner:
             self.states, Schedule(0, len(draws), thinning * draws.step) if whole else schedule
         )
         run = self._run()
-        kept = run.draws if whole else {**run.snapshots, "rho": run.draws["rho"][:, draws]}
+        kept = run.draws if whole else {**run.snapshots, "rho": run.draws["rho"][:, run.snapshot_draws]}
         if self._restart_if_misfit():
             del run, kept
             return self.sample(thinning)
@@ -133,7 +134,7 @@ class CovarianceRunner:
         scores = (np.asarray(shared.scores[: shared.truncation]) for shared, _ in self.states)
         p_values = list(map(start.independence_p_value, scores))
         misfit = min(np.median(p_values), min(p_values) * len(p_values)) < self.prior.misfit_level
-        if not self.agreed(misfit and not self.spectral.mostly_groups):
+        if not self.agreed(misfit and not (self.spectral.mostly_groups or self.watch.expired)):
             return False
         self.prior = self.prior.with_normal_loadings()
         self.job = self._first_job(self._first_truncation())
@@ -199,7 +200,7 @@ class CovarianceRunner:
         return make_job(self.sampler, self.data, states, self.seed.spawn(1)[0], schedule, layout=self.layout)
 
     def _run(self) -> Run:
-        run = run_chains(self.job, self.settings.progress_bar)
-        self.states = run.states
+        run = run_chains(self.job, self.watch)
+        self.states, self.seconds = run.states, run.seconds
         del self.job  # It holds the device's copy of X.
         return run

@@ -19,6 +19,7 @@ from pfr_numpyro.covariance.shards import Partition
 from pfr_numpyro.covariance.shrinkage import component_log_likelihoods
 from pfr_numpyro.errors import SamplingError
 from pfr_numpyro.run.memory import require_memory
+from pfr_numpyro.run.programs import make_room
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 from pfr_numpyro.spectral.rank import most_factors
 
@@ -123,6 +124,7 @@ class ModeSearch:
         floor = start.noise_rate_floor(prior, spectral)
         arguments = (first, units, upper, floor, np.nan_to_num(X), self.observed)
         arguments = jax.tree.map(lambda array: np.asarray(array, jnp.result_type(float)), arguments)
+        make_room(_optimize, prior, arguments)
         mode = jax.device_get(_optimize(prior, *arguments))
         if not all(np.isfinite(values).all() for values in mode):
             remedy = 'Lower n_factors, or use method="gibbs".'

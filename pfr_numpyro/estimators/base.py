@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -38,14 +38,17 @@ class BayesianEstimator(BaseEstimator):
     """
 
     prior_type: ClassVar[type]
+    # The counts that may be "auto".
+    _automatic: ClassVar[tuple[str, ...]] = ("n_factors", "thinning")
 
     n_factors: int | str
     prior: Any
     standardize: bool
-    num_warmup: int
-    num_samples: int
+    num_warmup: Any
+    num_samples: Any
     num_chains: int
     thinning: Any
+    max_seconds: float | None
     dtype: str
     random_state: Any
     progress_bar: bool | None
@@ -124,10 +127,15 @@ class BayesianEstimator(BaseEstimator):
         least = {"n_factors": 0, "num_warmup": 0, "num_samples": 1, "num_chains": 1, "thinning": 1}
         for name, minimum in least.items():
             value = getattr(self, name)
-            if name not in ("n_factors", "thinning"):
+            if name not in self._automatic:
                 require_count(name, value, minimum)
             elif not (isinstance(value, str) and value == "auto"):
                 require_count(f'{name}, unless "auto",', value, minimum)
+        seconds = self.max_seconds
+        if seconds is not None and (
+            isinstance(seconds, bool) or not (isinstance(seconds, Real) and seconds > 0)
+        ):
+            raise ValueError(f"max_seconds must be a positive number or None, not {seconds!r}.")
         require_flag("standardize", self.standardize)
         if self.dtype not in ("float64", "float32"):
             raise ValueError(f'dtype must be "float64" or "float32", not {self.dtype!r}.')

@@ -30,6 +30,7 @@ from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import summarize
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.runner import numerics
+from pfr_numpyro.run.watch import Watch
 
 DEFAULT_SAMPLES = 250
 
@@ -55,6 +56,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
         ``"auto"`` is 2, and then 10 if the chains of a small table have not converged.
+    max_seconds
+        Sampling stops this long after ``fit`` began, with a warning if it has not converged.
     max_draws_gib
         Draws that would take more memory than this are thinned further, down to one for each chain.
     dtype
@@ -93,6 +96,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         num_samples: int = DEFAULT_SAMPLES,
         num_chains: int = 4,
         thinning: int | str = "auto",
+        max_seconds: float | None = None,
         max_draws_gib: float = 1.0,
         dtype: str = "float64",
         random_state: Any = None,
@@ -108,6 +112,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         self.num_samples = num_samples
         self.num_chains = num_chains
         self.thinning = thinning
+        self.max_seconds = max_seconds
         self.max_draws_gib = max_draws_gib
         self.dtype = dtype
         self.random_state = random_state
@@ -130,6 +135,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def _prepare(self, X: Any, y: Any = None) -> PreparedFit:
         """All of ``fit``'s checks and set-up, without sampling."""
         self._check_settings()
+        watch = Watch(self.progress_bar, self.max_seconds)
         prior, table = CovariancePrior.resolve(self.prior), read_table(X, min_rows=2)
         scaling = checked_scaling(table, self.standardize)
         scaled = scaling.apply(table.values)
@@ -140,7 +146,7 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         settings = RunSettings._make(getattr(self, name) for name in RunSettings._fields)
         settings = settings._replace(prior=prior, n_factors=n_factors, n_shards=int(self.n_shards), rho=rho)
         with numerics(self.dtype):
-            return PreparedFit(table, scaling, CovarianceRunner(scaled, settings, self._seed()))
+            return PreparedFit(table, scaling, CovarianceRunner(scaled, settings, self._seed(), watch))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored."""
@@ -148,10 +154,12 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         with numerics(self.dtype):
             if isinstance(method, ModeSearch):
                 return self._finish(combine_draws(method.run(), table, scaling), table, method.prior)
-            attempt = sample_posterior(method, self.thinning, table, scaling)
+            with method.watch:
+                attempt = sample_posterior(method, self.thinning, table, scaling)
+        timed_out = self.max_seconds is not None
         self._finish(attempt.draws, table, method.prior)
-        remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
-        if (kept := attempt.shape[1]) < self.num_samples:
+        remedy = longer_run(attempt, self.num_warmup, timed_out)
+        if (kept := attempt.shape[1]) < self.num_samples and not method.watch.expired:
             remedy = f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
         warn_if_unconverged(attempt, remedy)
         return self

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from pfr_numpyro.covariance.posterior import CovariancePosterior
 from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
-from pfr_numpyro.run.convergence import Attempt, sample_until_converged
+from pfr_numpyro.run.convergence import MIN_ESS, Attempt, progress_text
 from pfr_numpyro.run.diagnostics import mixing
 from pfr_numpyro.run.stores import Job
 
@@ -26,6 +28,8 @@ SCALE_RANGE = (1e-150, 1e150)
 # What thinning="auto" starts with, and what it moves to for a table that is small enough.
 FIRST_THINNING, SECOND_THINNING = 2, 10
 SMALL_TABLE = 250_000
+# With fewer draws than this in all, it is their number that falls short, and thinning cannot help.
+FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 
 
 class PreparedFit(NamedTuple):
@@ -92,13 +96,17 @@ def sample_posterior(
 
     def sample(step: int) -> Attempt[CovariancePosterior]:
         posterior = combine_draws(runner.sample(step), table, scaling)
-        return Attempt(posterior, posterior.draw_shape, step, worst_tenth(posterior.tree))
+        runner.watch.report(progress_text(found := worst_tenth(posterior.tree)))
+        return Attempt(posterior, posterior.draw_shape, step, found, runner.seconds)
 
-    automatic = isinstance(thinning, str)
-    first = FIRST_THINNING if automatic else int(thinning)
-    most = SECOND_THINNING if automatic and table.values.size <= SMALL_TABLE else first
     runner.warm_up()
-    return sample_until_converged(sample, first, most, SECOND_THINNING // FIRST_THINNING, runner.agreed)
+    attempt = sample(FIRST_THINNING if isinstance(thinning, str) else int(thinning))
+    could_help = table.values.size <= SMALL_TABLE and math.prod(attempt.shape) >= FEWEST_DRAWS_TO_EXTEND
+    in_time = time.monotonic() + SECOND_THINNING / FIRST_THINNING * attempt.seconds < runner.watch.deadline
+    if not (isinstance(thinning, str) and could_help and runner.agreed(in_time and not attempt.converged)):
+        return attempt
+    del attempt  # Two runs' draws need not fit in memory together.
+    return sample(SECOND_THINNING)
 
 
 def worst_tenth(tree: xr.DataTree) -> pd.DataFrame:

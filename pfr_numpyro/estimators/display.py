@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from pfr_numpyro.estimators.covariance_fit import worst_tenth
 from pfr_numpyro.estimators.regression_outliers import count_findings
-from pfr_numpyro.run.convergence import shortfalls
+from pfr_numpyro.run.convergence import judged, shortfalls
 from pfr_numpyro.run.diagnostics import summarize
 
 ROWS = 5
@@ -115,7 +115,11 @@ def _size(model: Any) -> str:
 
 
 def _run(model: Any, mixing: pd.DataFrame, scope: str, divided: bool = False) -> str:
-    sizes, r_hat, ess = model.idata_["posterior"].sizes, mixing["r_hat"].max(), mixing["ess"].min()
+    sizes, r_hat, ess = (
+        model.idata_["posterior"].sizes,
+        judged(mixing)["r_hat"].max(),
+        judged(mixing)["ess"].min(),
+    )
     draws = f"{sizes['chain']} × {sizes['draw']:,} draws"
     if np.isnan(ess):
         return f"{draws}: too few to tell whether they have converged"

@@ -23,7 +23,7 @@ from pfr_numpyro.estimators.regression_outliers import labels_by_row, training_g
 from pfr_numpyro.estimators.regression_predictive import Predictive, guard_rows
 from pfr_numpyro.estimators.regression_run import InUserUnits, Units, require_room
 from pfr_numpyro.estimators.regression_samples import read_groups
-from pfr_numpyro.estimators.regression_sampling import affordable_thinning, sample_regression
+from pfr_numpyro.estimators.regression_sampling import affordable_sweeps, sample_regression, unreliable_parts
 from pfr_numpyro.estimators.regression_terms import (
     AddedTerms,
     KernelDraws,
@@ -39,6 +39,7 @@ from pfr_numpyro.regression.coefficients import with_fixed_grams
 from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_stored
 from pfr_numpyro.regression.groups import collapsing_pays
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
+from pfr_numpyro.regression.padding import pad_data, pad_state, padded_size
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.variants import sampler_type
 from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
@@ -46,12 +47,14 @@ from pfr_numpyro.run.diagnostics import interval_tails, summarize
 from pfr_numpyro.run.runner import make_job, numerics
 from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.run.stores import Job
+from pfr_numpyro.run.watch import Watch
 from pfr_numpyro.spectral import rank
 from pfr_numpyro.spectral.kernels import VIEWS
 from pfr_numpyro.spectral.spectrum import BANDS
 
 SNAPSHOTS = 25
-DEFAULT_SAMPLES = 1000
+# The draws of a run whose thinning is given, and whose length is not.
+THINNED_SAMPLES = 1000
 
 
 class PreparedRegression(NamedTuple):
@@ -65,12 +68,14 @@ class PreparedRegression(NamedTuple):
     noise_floor: float
     added: AddedTerms
     term_names: list[str]
+    watch: Watch
 
 
 class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     """The parameters are described under ``PartialFactorRegressor``."""
 
     prior_type = RegressionPrior
+    _automatic = ("n_factors", "thinning", "num_warmup", "num_samples")
     _response_kind: ClassVar[ResponseKind]
     # How many training ranges of a guarded cell's move may widen its prediction.
     _most_doubt: ClassVar[float] = 1e100
@@ -87,10 +92,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         covariates: Any = None,
         sparse: bool = False,
         expected_direct_effects: float | None = None,
-        num_warmup: int = 500,
-        num_samples: int = DEFAULT_SAMPLES,
+        num_warmup: int | str = "auto",
+        num_samples: int | str = "auto",
         num_chains: int = 4,
         thinning: int | str = "auto",
+        max_seconds: float | None = None,
         dtype: str = "float64",
         random_state: Any = None,
         progress_bar: bool | None = None,
@@ -108,6 +114,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self.num_samples = num_samples
         self.num_chains = num_chains
         self.thinning = thinning
+        self.max_seconds = max_seconds
         self.dtype = dtype
         self.random_state = random_state
         self.progress_bar = progress_bar
@@ -156,6 +163,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _prepare(self, X: Any, y: Any, groups: Any = None) -> PreparedRegression:
         """All of ``fit`` that comes before the runner, and so every check of its input."""
         self._check_settings()
+        watch = Watch(self.progress_bar, self.max_seconds)
         prior = RegressionPrior.resolve(self.prior, dtype=self.dtype)
         variant = sampler_type(prior, self.sparse)
         training = self._read_training(X, y, groups, bool(self.robust) and variant.can_be_robust)
@@ -168,10 +176,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             self.spectrum if variant.takes_added_terms and (capacity or self.spectrum != "auto") else False
         )
         added = read_added_terms(training, wanted, self.nonlinear)
-        width = p + n * self.nonlinear
-        collapses = collapsing_pays(n, width + capacity + training.covariates.shape[1] + 1, n_groups)
+        size = padded_size(n)
+        width = p + size * self.nonlinear
+        collapses = collapsing_pays(size, width + capacity + training.covariates.shape[1] + 1, n_groups)
         caches = BANDS * bool(added.spectrum) + 3 * len(VIEWS) * self.nonlinear
-        require_room(n, width + n_groups * collapses, self.num_chains, self.n_factors, caches)
+        require_room(size, width + n_groups * collapses, self.num_chains, self.n_factors, caches)
         sampler = variant.build(
             prior,
             self._response_kind,
@@ -182,6 +191,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             collapses_groups=collapses,
             spectrum=added.spectrum,
             kernels=added.kernels,
+            basis=size,
             expected=self.expected_direct_effects,
         )
         if n_factors and not (prior.noise_floor or prior.min_noise):
@@ -196,15 +206,25 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             )
             data = data._replace(response=data.response._replace(features=dict(features)))
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
+        data, states = pad_data(data, size), [pad_state(state, size) for state in states]
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
-        thinning = 1 if isinstance(self.thinning, str) else self.thinning
-        schedule = Schedule(self.num_warmup, self.num_samples, thinning, SNAPSHOTS)
         inputs = data, Units.of(training.design, training.response.scale)
         with numerics(self.dtype):
-            job = make_job(InUserUnits(sampler), inputs, states, seed.spawn(1)[0], schedule)
+            job = make_job(
+                InUserUnits(sampler), inputs, states, seed.spawn(1)[0], self._schedule(variant.first_run)
+            )
         return PreparedRegression(
-            job, seed, sampler.likelihood, training, n_factors, floor, added, sampler.explaining_terms
+            job, seed, sampler.likelihood, training, n_factors, floor, added, sampler.explaining_terms, watch
         )
+
+    def _schedule(self, first_run: tuple[int, int]) -> Schedule:
+        """That of the first run, given the sampler's own warm-up and draws."""
+        given = self.num_warmup, self.num_samples, self.thinning
+        automatic = first_run[0], first_run[1] if self.thinning == "auto" else THINNED_SAMPLES, 1
+        warmup, draws, thinning = (
+            b if a == "auto" else int(a) for a, b in zip(given, automatic, strict=True)
+        )
+        return Schedule(warmup, draws, thinning, SNAPSHOTS)
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.
@@ -212,10 +232,13 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         Rows with equal ``groups`` come from one sample or subject. They are averaged if their responses
         agree, and share a random effect if those differ.
         """
-        job, seed, likelihood, training, n_factors, floor, added, term_names = self._prepare(X, y, groups)
+        job, seed, likelihood, training, n_factors, floor, added, term_names, watch = self._prepare(
+            X, y, groups
+        )
         table, samples, design, response, predictors, *_ = training
-        most = affordable_thinning(*predictors.shape) if isinstance(self.thinning, str) else self.thinning
-        attempt = sample_regression(job, likelihood.noise_sites, seed, most, self.progress_bar)
+        most = affordable_sweeps(*predictors.shape) if self.num_samples == self.thinning == "auto" else 0
+        with watch:
+            attempt, lagging = sample_regression(job, likelihood.noise_sites, seed, most, watch)
         run, ordinary, labels = attempt.draws, training.ordinary, table.labels[design.is_predictor]
 
         tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites, term_names)
@@ -224,7 +247,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
         left_out = 1.0 * np.isnan(response.values)
-        wrong = run.draws["wrong"].mean(axis=(0, 1)) if likelihood.has_errors else left_out
+        wrong = run.draws["wrong"].mean(axis=(0, 1))[: len(left_out)] if likelihood.has_errors else left_out
         tree["training"] = training_group(samples, wrong, table.row_labels)
         if training.robust and labels.size:
             tree["guard"] = guard_group(table, samples, design)
@@ -233,10 +256,10 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             factors = found_factors(run, keep_all=self.n_factors != "auto")
             tree["selection"] = selection_group(run, factors, ordinary, labels, response.scale)
             axes = factors.loadings
-        tree |= factor_groups(run, job.schedule, ordinary, labels, n_factors, floor, axes)
+        tree |= factor_groups(run, ordinary, labels, n_factors, floor, axes)
         self._adopt(xr.DataTree.from_dict(tree), table.columns)
-        remedy = longer_run(self.num_warmup, max(self.num_samples, DEFAULT_SAMPLES), attempt.thinning)
-        warn_if_unconverged(attempt, remedy)
+        remedy = longer_run(attempt, job.schedule.num_warmup, self.max_seconds is not None)
+        warn_if_unconverged(attempt, remedy, unreliable_parts(attempt, table.labels[lagging]))
         if self.sparse:
             self._warn_if_chains_disagree(remedy)
         return self

@@ -1,52 +1,95 @@
-"""A regression's chains, run for as long as ``thinning`` asks, and what they are judged on."""
+"""A regression's chains, run until they have converged, and what they are judged on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
+from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.regression.sparse.selection import INDICATORS, chains_disagree
-from pfr_numpyro.run.convergence import Attempt, sample_until_converged
+from pfr_numpyro.run.convergence import Attempt, falls_short, needed_growth, progress_text, shortfalls
 from pfr_numpyro.run.diagnostics import mixing
-from pfr_numpyro.run.runner import Run, make_job, numerics, run_chains
-from pfr_numpyro.run.stores import Job
+from pfr_numpyro.run.joining import halve, join
+from pfr_numpyro.run.runner import Run, continued, run_chains
+from pfr_numpyro.run.stores import Job, size_in_bytes
+from pfr_numpyro.run.watch import Watch
 
-MOST_THINNING = 48
-LEAST_GROWTH = 3
-# The multiply-adds of Gram matrices that an automatic run may spend on one draw.
-WORK_PER_DRAW = 2e8
+# An automatic run grows by a factor within these bounds, which is this many times what it seems to need.
+LEAST_GROWTH, MOST_GROWTH, MARGIN = 1.3, 2.0, 1.15
+# A chain gives up after this many multiply-adds of Gram matrices, within these bounds on its sweeps.
+FEWEST_SWEEPS, MOST_SWEEPS, MOST_WORK = 1000, 25_000, 2e11
+# Past these, the draws are thinned evenly.
+MOST_DRAWS, MOST_BYTES = 2500, 2**29
 
 
-def affordable_thinning(n: int, p: int) -> int:
-    """The most that ``thinning="auto"`` comes to. It depends on the shape alone, so fits are repeatable."""
-    return int(min(MOST_THINNING, max(WORK_PER_DRAW // max(n * p * max(min(n, p), 50), 1), 1)))
+def affordable_sweeps(n: int, p: int) -> int:
+    """It depends on the shape alone, so fits are repeatable."""
+    return int(np.clip(MOST_WORK // max(n * p * max(min(n, p), 50), 1), FEWEST_SWEEPS, MOST_SWEEPS))
 
 
 def sample_regression(
-    job: Job, noise_sites: Sequence[str], seed: np.random.SeedSequence, most_thinning: int, bar: bool | None
-) -> Attempt[Run]:
-    """The last run, starting with ``job``. Only the first has a warm-up."""
-    states: list[Any] = []
+    job: Job, noise_sites: Sequence[str], seed: np.random.SeedSequence, most_sweeps: int, watch: Watch
+) -> tuple[Attempt[Run], Bool[np.ndarray, " feature"]]:
+    """Run ``job``, and go on while unconverged, up to ``most_sweeps``. Also gives the coefficients that lag.
 
-    def sample(thinning: int) -> Attempt[Run]:
-        nonlocal job, states
-        if states:
-            schedule = replace(job.schedule, num_warmup=0, thinning=thinning)
-            with numerics(job.dtype):
-                job = make_job(job.sampler, job.data, states, seed.spawn(1)[0], schedule)
-        run = run_chains(job, bar)
-        states, table = run.states, _diagnose(run, noise_sites)
-        divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
-        return Attempt(run, (len(states), job.schedule.num_samples), thinning, table, divided)
+    Between runs only the lagging coefficients are diagnosed, until those pass.
+    """
+    run, thinning = run_chains(job, watch), job.schedule.thinning
+    draw_bytes = size_in_bytes({key: like for key, like in job.kept.items() if key[0] == "draws"})
+    most_draws = min(MOST_DRAWS, max(int(MOST_BYTES / draw_bytes * run.num_draws), 2 * run.num_draws))
+    lagging = np.zeros(run.draws["beta"].shape[2], bool)
+    while True:
+        made = run.num_draws * thinning
+        last = made >= most_sweeps or watch.expired
+        attempt = _judge(run, thinning, noise_sites, lagging)[0] if lagging.any() and not last else None
+        if attempt is None or attempt.converged:
+            attempt, lagging = _judge(run, thinning, noise_sites, slice(None))
+        watch.report(progress_text(attempt.mixing))
+        if last or attempt.converged:
+            return attempt, lagging
 
-    return sample_until_converged(sample, job.schedule.thinning, most_thinning, LEAST_GROWTH)
+        growth = MOST_GROWTH if attempt.divided else MARGIN * needed_growth(attempt.mixing)
+        total = min(made * float(np.clip(growth, LEAST_GROWTH, MOST_GROWTH)), most_sweeps)
+        del attempt  # It holds the draws, which joining replaces.
+        while total / thinning > most_draws:
+            run, thinning = halve(run), 2 * thinning
+        count = max(math.ceil(total / thinning) - run.num_draws, 1)
+        schedule = replace(job.schedule, num_warmup=0, num_samples=count, thinning=thinning)
+        later = run_chains(continued(job, run.states, seed.spawn(1)[0], schedule), watch)
+        run = join(run, later, job.schedule.num_snapshots)
 
 
-def _diagnose(run: Run, noise_sites: Sequence[str]) -> pd.DataFrame:
-    """The worst R-hat and the least and median ESS of each identified quantity."""
-    quantities = {"beta": run.draws["beta"], "predictions": run.draws["fitted"]}
+def unreliable_parts(attempt: Attempt[Run], lagging: pd.Index) -> str:
+    """What a user may not trust, given the labels of the coefficients that have not converged."""
+    short = shortfalls(attempt.mixing).index
+    if short.tolist() == ["beta"]:
+        return (
+            f"Predictions and their intervals are fine. The estimates of {len(lagging)} coefficient(s) are "
+            f"not ({name_some(lagging)}): see summary()."
+        )
+    parts = {
+        "predictions": "the predictions",
+        "residual_sd": "the widths of intervals",
+        "beta": f"{len(lagging)} coefficient(s)",
+    }
+    listed = [text for name, text in parts.items() if name in short]
+    return f"These are unreliable: {', '.join(listed)}." if listed else ""
+
+
+def _judge(
+    run: Run, thinning: int, noise_sites: Sequence[str], columns: Any
+) -> tuple[Attempt[Run], Bool[np.ndarray, " _"]]:
+    """The worst R-hat and the least and median ESS of each quantity, and which of β's ``columns`` lag."""
+    quantities = {"beta": run.draws["beta"][..., columns], "predictions": run.draws["fitted"]}
     quantities |= {name: run.draws[name][..., None] for name in noise_sites}
-    rows = [mixing(draws).overall() for draws in quantities.values()]
-    return pd.DataFrame(rows, index=pd.Index(list(quantities), name="quantity", dtype=object))
+    found = {name: mixing(draws) for name, draws in quantities.items()}
+    table = pd.DataFrame(
+        [each.overall() for each in found.values()], pd.Index(list(found), object, name="quantity")
+    )
+    divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
+    attempt = Attempt(run, (len(run.states), run.num_draws), thinning, table, run.seconds, divided)
+    return attempt, falls_short(*found["beta"])

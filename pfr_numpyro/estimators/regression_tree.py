@@ -13,7 +13,6 @@ from pfr_numpyro.estimators.regression_design import Design, Response
 from pfr_numpyro.estimators.regression_samples import Samples
 from pfr_numpyro.regression.factor_model import STORED, from_stored, held_out_distances, mean_loadings
 from pfr_numpyro.run.runner import Run
-from pfr_numpyro.run.schedule import Schedule
 from pfr_numpyro.spectral.alignment import match_loadings
 from pfr_numpyro.spectral.guard import Guard
 
@@ -52,9 +51,13 @@ def posterior_groups(
     posterior["share"] = (*DRAW, "term"), draws["share"]
     if "kernel_scale" in draws:
         posterior["kernel_scale"] = (*DRAW, "kernel"), y_scale * draws["kernel_scale"].astype(float)
-        posterior["kernel_coefficients"] = (*DRAW, "kernel", "basis"), draws["kernel_coefficients"]
+        posterior["kernel_coefficients"] = (
+            (*DRAW, "kernel", "basis"),
+            draws["kernel_coefficients"][..., : len(y)],
+        )
     scan_variance = samples.scan_variance(table.values, draws["beta"].mean(axis=(0, 1), dtype=float))
-    log_likelihood = draws["log_likelihood"] if labelled.all() else draws["log_likelihood"][..., labelled]
+    log_likelihood = draws["log_likelihood"][..., : len(y)]  # Later rows are padding.
+    log_likelihood = log_likelihood if labelled.all() else log_likelihood[..., labelled]
 
     return {
         "posterior": xr.Dataset(
@@ -70,7 +73,6 @@ def posterior_groups(
 
 def factor_groups(
     run: Run,
-    schedule: Schedule,
     X: Float[np.ndarray, "n p"],
     labels: pd.Index,
     n_factors: int,
@@ -93,7 +95,7 @@ def factor_groups(
     return {
         "factor_draws": xr.Dataset(
             {name: ((*SNAPSHOT, *dims[name]), snapshots[name]) for name in dims},
-            coords | {"snapshot": np.array(schedule.snapshot_draws)},
+            coords | {"snapshot": run.snapshot_draws},
         ),
         "factor_model": xr.Dataset(
             {name: (dims[name], value) for name, value in zip(STORED, means, strict=True)}

@@ -22,6 +22,7 @@ from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import Sites, Term
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe
+from pfr_numpyro.spectral import rank
 
 if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
@@ -43,6 +44,8 @@ class PaperSampler(RegressionSampler):
 
     can_be_robust = False
     takes_added_terms = False
+    first_run = (500, 500)
+    choose_n_factors = staticmethod(rank.choose_n_factors)
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:

@@ -65,9 +65,10 @@ class Specification:
         collapses_groups: bool = True,
         spectrum: Spectrum | None = None,
         kernels: Kernels | None = None,
+        basis: int | None = None,
         **options: Any,
     ) -> Self:
-        """For p predictors, and a state with room for k factors."""
+        """For p predictors, and a state with room for k factors, and for ``basis`` columns of each kernel."""
         likelihood = likelihoods_for(kind)[-1 if robust and cls.can_be_robust else 0]
         max_effect = likelihood.max_effect(prior)
         terms = list(cls.make_terms(p, k, max_effect, **options))
@@ -76,7 +77,9 @@ class Specification:
         if spectrum is not None:
             terms.append(Derivative(p, max_effect, spectrum.stretches))
         if kernels is not None:
-            terms += [term(len(kernels.rows), max_effect) for term in KERNEL_TERMS[: len(kernels.names)]]
+            terms += [
+                term(basis or len(kernels.rows), max_effect) for term in KERNEL_TERMS[: len(kernels.names)]
+            ]
         groups = [GroupEffects(n_groups, max_effect)] if n_groups else []
         return cls(prior, likelihood, (*terms, *groups), collapses_groups)
 

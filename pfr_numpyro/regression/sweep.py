@@ -15,13 +15,14 @@ from pfr_numpyro.regression import coefficients, groups, rows, wrong_responses
 from pfr_numpyro.regression import factors as x_updates
 from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
+from pfr_numpyro.regression.padding import padded_size
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.start import start_factors, start_response
 from pfr_numpyro.regression.state import Data, ResponseState, State, integrate_scores, known_mean
 from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral import rank
 
-SMALL_TABLE = 100_000
+MOST_FACTORS = 12
 
 
 class Step(NamedTuple):
@@ -36,16 +37,20 @@ class RegressionSampler(Specification):
 
     # Whether the kernel may run some of the steps without the rest.
     separable: ClassVar[bool] = True
+    # An estimator's sweeps of warm-up, and its draws before they are first diagnosed.
+    first_run: ClassVar[tuple[int, int]] = (200, 200)
 
     @staticmethod
     def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
-        return rank.choose_n_factors(X)
+        """More predict no better, since the ridges do their work, and they mix far worse."""
+        return min(rank.choose_n_factors(X), MOST_FACTORS)
 
     @staticmethod
     def capacity(n_factors: int, n: int, p: int) -> int:
-        """Room for an automatic number of factors, in coarse steps, so that folds share a program."""
-        step = 24 if n * p <= SMALL_TABLE else 8
-        return min(-(-n_factors // step) * step, rank.most_automatic_factors(n, p))
+        """Room for an automatic number of factors, which folds share, and so their program."""
+        return min(
+            -(-n_factors // MOST_FACTORS) * MOST_FACTORS, rank.most_automatic_factors(padded_size(n), p)
+        )
 
     def start_factors(self, data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
         return start_factors(data, self.n_factors, count, rng)
@@ -163,7 +168,7 @@ class RegressionSampler(Specification):
         draw = {
             "beta": marginal.beta,
             "alpha": response.alpha.at[0].add(marginal.intercept_shift),
-            "fitted": fitted,
+            "fitted": jnp.where(data.factors.weights > 0, fitted, 0),
             "sigma": response.sigma,
             "residual_sd": jnp.sqrt(response.sigma**2 + marginal.factor_variance + group_sd**2),
         }

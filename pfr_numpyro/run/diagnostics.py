@@ -1,4 +1,4 @@
-"""Rank-normalised split R-hat and bulk ESS (Vehtari et al. 2021), vectorised over quantities.
+"""Rank-normalised, folded split R-hat and bulk ESS (Vehtari et al. 2021), vectorised over quantities.
 
 ArviZ computes the same numbers one quantity at a time, which would outlast the sampling.
 """
@@ -12,14 +12,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from joblib import cpu_count
-from scipy import fft, special, stats
+from scipy import fft, special
 
 BLOCK = 32
 MIN_DRAWS = 8
 
 
 class Mixing(NamedTuple):
-    """Bulk R-hat and effective sample size of each quantity: NaN for a constant, or too few draws."""
+    """R-hat and bulk effective sample size of each quantity: NaN for a constant, or too few draws."""
 
     r_hat: Float[np.ndarray, " quantity"]
     ess: Float[np.ndarray, " quantity"]
@@ -86,7 +86,7 @@ def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.n
     chains, n = 2 * len(draws), draws.shape[1] // 2
     halves = _by_quantity(np.concatenate([draws[:, :n], draws[:, -n:]]))
     z, total = _normal_scores(halves).reshape(-1, chains, n), chains * n
-    means = z.mean(-1)
+    means, median = z.mean(-1), np.median(halves, axis=1, keepdims=True)
     z -= means[..., None]
     size = fft.next_fast_len(2 * n, real=True)
     # The power spectrum, summed over chains, from the real and imaginary parts side by side.
@@ -97,18 +97,29 @@ def _block_mixing(draws: Float[np.ndarray, "chain draw quantity"]) -> Float[np.n
     pooled = autocovariance[:, 0] + means.var(1, ddof=1)
     with np.errstate(divide="ignore", invalid="ignore"):
         time = _autocorrelation_time(1 - (within[:, None] - autocovariance) / pooled[:, None])
-        result = np.array([np.sqrt(pooled / within), total / np.maximum(time, 1 / np.log10(total))])
+        # Chains that differ only in their spread show in the distances from the median.
+        folded = _normal_scores(np.abs(halves - median)).reshape(-1, chains, n)
+        spread = (n - 1) / n + folded.mean(-1).var(1, ddof=1) / folded.var(-1, ddof=1).mean(1)
+        result = np.array(
+            [np.sqrt(np.fmax(pooled / within, spread)), total / np.maximum(time, 1 / np.log10(total))]
+        )
     return np.where(np.ptp(halves, axis=1) > 0, result, np.nan)
 
 
 def _normal_scores(values: Float[np.ndarray, "quantity draw"]) -> Float[np.ndarray, "quantity draw"]:
     """The normal quantile of each value's rank in its row. Ties share their mean rank."""
-    order, by_half_rank = values.argsort(axis=1), _half_rank_scores(values.shape[1])
+    order, size = values.argsort(axis=1), values.shape[1]
+    by_half_rank, places = _half_rank_scores(size), np.arange(size, dtype=np.int32)
+    rises = np.diff(np.take_along_axis(values, order, axis=1)) != 0
+    ordered = np.tile(by_half_rank[::2], (len(values), 1))
+    # Folding always ties the least two.
+    ordered[~rises[:, 0], :2] = by_half_rank[1]
+    if (tied := ~rises[:, 1:].all(axis=1)).any():
+        first = np.maximum.accumulate(np.pad(rises[tied], ((0, 0), (1, 0))) * places, axis=1)
+        behind = np.maximum.accumulate(np.pad(rises[tied, ::-1], ((0, 0), (1, 0))) * places, axis=1)
+        ordered[tied] = by_half_rank[first + size - 1 - behind[:, ::-1]]
     scores = np.empty(values.shape, np.float32)
-    np.put_along_axis(scores, order, by_half_rank[::2], axis=1)
-    tied = (np.diff(np.take_along_axis(values, order, axis=1)) == 0).any(axis=1)
-    if tied.any():
-        scores[tied] = by_half_rank[(2 * stats.rankdata(values[tied], axis=1)).astype(int) - 2]
+    np.put_along_axis(scores, order, ordered, axis=1)
     return scores
 
 

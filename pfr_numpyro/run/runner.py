@@ -1,10 +1,10 @@
 """The chain runner: one compiled program per shape, run in chunks, on every core."""
 
 import itertools
+import math
 import operator
-import sys
 import threading
-import warnings
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
@@ -18,26 +18,41 @@ from jax import Array, lax
 from jaxtyping import Int
 from joblib import cpu_count
 from threadpoolctl import threadpool_limits
-from tqdm import TqdmWarning
+from tqdm import tqdm
 
 from pfr_numpyro.core.random import fast_key
 from pfr_numpyro.core.sampler import Clock, Sampler
 from pfr_numpyro.errors import SamplingError
-from pfr_numpyro.run.mesh import Layout, fetch
+from pfr_numpyro.run.mesh import Layout, fetch, from_first_process
+from pfr_numpyro.run.programs import make_room
 from pfr_numpyro.run.schedule import CHUNK_DRAWS, Chunk, Schedule
 from pfr_numpyro.run.stores import Job, Store, store_factory
-
-# In a notebook without widgets, tqdm falls back to a bar of text, and warns of it on import.
-with warnings.catch_warnings(action="ignore", category=TqdmWarning):
-    from tqdm.auto import tqdm
+from pfr_numpyro.run.watch import Watch
 
 
 class Run(NamedTuple):
-    """Draws as (chain, draw, ...), snapshots as (chain, snapshot, ...), and each chain's last state."""
+    """Draws as (chain, draw, ...), snapshots as (chain, snapshot, ...), and each chain's last state.
+
+    ``seconds`` is about how long the draws took, without the warm-up.
+    """
 
     draws: dict[str, np.ndarray]
     snapshots: dict[str, np.ndarray]
+    snapshot_draws: Int[np.ndarray, " snapshot"]
     states: list[Any]
+    seconds: float
+
+    @property
+    def num_draws(self) -> int:
+        return next(iter(self.draws.values())).shape[1]
+
+
+class Ending(NamedTuple):
+    """A group's last states, the draws that each chain made, and how long each of their sweeps took."""
+
+    states: list[Any]
+    num_draws: int
+    seconds_a_sweep: float
 
 
 @contextmanager
@@ -101,33 +116,52 @@ def make_job(
         vectorize = device.platform != "cpu"
     chains = range(len(states))
     groups = [chains] if vectorize else [chains[chain : chain + 1] for chain in chains]
-    keys = seed.generate_state(2 * len(chains)).reshape(-1, 2)
-    counts = {"draws": schedule.num_samples, "snapshots": len(schedule.snapshot_draws)}
     kept = {
-        (part, name): jax.ShapeDtypeStruct((len(chains), counts[part], *like.shape), like.dtype)
+        (part, name): jax.ShapeDtypeStruct((len(chains), 0, *like.shape), like.dtype)
         for part, keep in (("draws", sampler.record), ("snapshots", sampler.snapshot))
         for name, like in jax.eval_shape(keep, states[0], data).items()
     }
-    dtype = jnp.result_type(float).name
-    return Job(sampler, data, states, keys, schedule, groups, layout, kept, dtype, device)
+    dtype, no_keys = jnp.result_type(float).name, np.zeros((len(chains), 2), np.uint32)
+    job = Job(sampler, data, states, no_keys, schedule, groups, layout, kept, dtype, device)
+    return continued(job, states, seed, schedule)
 
 
-def run_chains(job: Job, progress_bar: bool | None = None) -> Run:
-    """``progress_bar=None`` shows a bar in terminals and notebooks only. Every process gets the whole run.
+def continued(job: Job, states: Sequence[Any], seed: np.random.SeedSequence, schedule: Schedule) -> Job:
+    """The same chains on the same data, from other states."""
+    counts = {"draws": schedule.num_samples, "snapshots": len(schedule.snapshot_draws)}
+    kept = {
+        key: jax.ShapeDtypeStruct((len(states), counts[key[0]], *like.shape[2:]), like.dtype)
+        for key, like in job.kept.items()
+    }
+    keys = seed.generate_state(2 * len(states)).reshape(-1, 2)
+    return job._replace(states=states, keys=keys, schedule=schedule, kept=kept)
+
+
+def run_chains(job: Job, watch: Watch | None = None) -> Run:
+    """Every process gets the whole run. At the ``watch``'s deadline it ends with what all chains have.
 
     Within a ``checkpoints`` block the run resumes from disk, and its arrays are read-only maps of files.
     """
+    with numerics(job.dtype):
+        make_room(advance, job.sampler, (job.data, job.states[0], job.keys[: len(job.groups[0])]))
+    watch = watch or Watch(progress_bar=False)
     with closing(store_factory.get()(job)) as store:
-        last_states = _run_groups(job, store, progress_bar)
+        workers = count_workers(job, timed=watch.deadline < math.inf)
+        endings = _run_groups(job, store, watch, workers)
         arrays = store.arrays()
-    draws = {name: array for (part, name), array in arrays.items() if part == "draws"}
-    snapshots = {name: array for (part, name), array in arrays.items() if part == "snapshots"}
-    return Run(draws, snapshots, last_states)
+    count = min(ending.num_draws for ending in endings)
+    places = np.array([draw for draw in job.schedule.snapshot_draws if draw < count], int)
+    draws = {name: array[:, :count] for (part, name), array in arrays.items() if part == "draws"}
+    snapshots = {
+        name: array[:, : len(places)] for (part, name), array in arrays.items() if part == "snapshots"
+    }
+    seconds = sum(ending.seconds_a_sweep for ending in endings) * count * job.schedule.thinning / workers
+    return Run(draws, snapshots, places, [state for ending in endings for state in ending.states], seconds)
 
 
-def count_workers(job: Job) -> int:
-    """How many groups of chains run at once."""
-    return min(len(job.groups), cpu_count()) if job.layout is None else 1
+def count_workers(job: Job, timed: bool = False) -> int:
+    """How many groups of chains run at once. Against a deadline all do, so that they get equally far."""
+    return min(len(job.groups), len(job.groups) if timed else cpu_count()) if job.layout is None else 1
 
 
 def chunk_arguments(job: Job, group: range, state: Any, chunk: Chunk) -> tuple[Any, ...]:
@@ -151,54 +185,67 @@ def working_memory(job: Job) -> int:
     return sizes.argument_size_in_bytes + count_workers(job) * each
 
 
-def _run_groups(job: Job, store: Store, progress_bar: bool | None) -> list[Any]:
-    """Each chain's last state. If one group fails or the caller is interrupted, all stop after a chunk."""
-    total = len(job.states) * job.schedule.num_sweeps
-    workers = count_workers(job)
-    hidden = None if progress_bar is None else not progress_bar
-    if hidden is None and type(sys.stderr).__module__.startswith("ipykernel"):
-        hidden = False
+def _run_groups(job: Job, store: Store, watch: Watch, workers: int) -> list[Ending]:
+    """If one group fails or the caller is interrupted, all stop after a chunk."""
+    progress = watch.plan(len(job.states) * job.schedule.num_sweeps)
     cancelled, stopped = threading.Event(), threading.Event()
 
-    def run_group(group: range) -> list[Any]:
+    def run_group(number: int, group: range) -> Ending | None:
         if stopped.is_set():
-            return []
+            return None
+        # Groups that take turns share the time that is left.
+        turns, now = math.ceil((len(job.groups) - number) / workers), time.monotonic()
         try:
             # A new thread starts with none of JAX's scoped settings.
             with numerics(job.dtype), jax.default_device(job.device):
-                return _run_group(job, group, store, progress, cancelled)
+                return _run_group(
+                    job, group, store, progress, cancelled, now + (watch.deadline - now) / turns
+                )
         except BaseException:
             stopped.set()
             raise
 
-    with (
-        tqdm(total=total, unit="sweep", disable=hidden) as progress,
-        threadpool_limits(max(1, cpu_count() // workers), "blas"),
-        ThreadPoolExecutor(workers) as pool,
-    ):
+    with threadpool_limits(max(1, cpu_count() // workers), "blas"), ThreadPoolExecutor(workers) as pool:
         try:
-            futures = [pool.submit(run_group, group) for group in job.groups]
+            futures = [pool.submit(run_group, *numbered) for numbered in enumerate(job.groups)]
             for finished in as_completed(futures):
                 finished.result()
         finally:
             cancelled.set()
-    return [state for future in futures for state in future.result()]
+    return [ending for future in futures if (ending := future.result())]
 
 
-def _run_group(job: Job, group: range, store: Store, progress: tqdm, cancelled: threading.Event) -> list[Any]:
+def _run_group(
+    job: Job, group: range, store: Store, progress: tqdm, cancelled: threading.Event, deadline: float
+) -> Ending:
+    """Warm-up gets at most half of the time that its first chunk, which compiles, leaves."""
     done, state = store.resume(group, first_state(job, group))
-    state = _place(job, state)
-    chunks = job.schedule.chunks()
+    state, schedule, count = _place(job, state), job.schedule, job.schedule.num_samples
+    chunks, halfway, pace = schedule.chunks(), math.inf, []
+
+    def past(moment: float) -> bool:
+        mesh = job.layout and job.layout.mesh
+        return deadline < math.inf and bool(from_first_process(np.bool_(time.monotonic() >= moment), mesh))
+
     progress.update(sum(chunk.num_sweeps for chunk in itertools.islice(chunks, done)) * len(group))
     for number, chunk in enumerate(chunks, done + 1):
+        if not chunk.draws and past(halfway):
+            continue
+        if chunk.draws.start and past(deadline):
+            count = chunk.draws.start
+            break
+        start = time.monotonic()
         state, kept, snapshot = advance(*chunk_arguments(job, group, state, chunk))
-        _keep(store, group, chunk, job.schedule, fetch(kept), snapshot)
+        _keep(store, group, chunk, schedule, fetch(kept), snapshot)
+        pace.append((time.monotonic() - start) / chunk.num_sweeps)
+        halfway = min(halfway, (time.monotonic() + deadline) / 2)
         progress.update(chunk.num_sweeps * len(group))
-        last = chunk.first_sweep + chunk.num_sweeps == job.schedule.num_sweeps
+        last = chunk.first_sweep + chunk.num_sweeps == schedule.num_sweeps
         if store.after_chunk(group, number, state, last=last, stop=cancelled.is_set()):
             raise InterruptedError("The run was stopped before its end.")
     state = fetch(state)
-    return [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
+    states = [jax.tree.map(operator.itemgetter(row), state) for row in range(len(group))]
+    return Ending(states, count, float(np.median(pace[1:] or pace or [0])))
 
 
 def _place(job: Job, state: Any) -> Any:

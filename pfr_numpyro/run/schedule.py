@@ -26,11 +26,11 @@ class Schedule:
 
     @property
     def snapshot_draws(self) -> range:
-        """The draws that have a snapshot."""
+        """The draws that have a snapshot. The first chunk has one, since a time limit may allow no more."""
         if not (self.num_snapshots and self.num_samples):
             return range(0)
         spacing = -(-self.num_samples // self.num_snapshots)
-        return range(spacing - 1, self.num_samples, spacing)
+        return range(min(spacing, CHUNK_DRAWS) - 1, self.num_samples, spacing)
 
     def chunks(self) -> Iterator["Chunk"]:
         """The run in order, cut so that each snapshot falls on the end of a chunk."""

@@ -26,6 +26,7 @@ class PointMassSampler(RegressionSampler):
 
     separable = False
     takes_added_terms = False
+    first_run = (500, 500)
     error_scan_interval = 4
     terms: tuple[PointMassTerm, ...]
 

@@ -1,0 +1,51 @@
+"""Rows of weight zero, which bring a table to one of a few sizes, so that refits share a program."""
+
+from typing import Any
+
+import numpy as np
+
+from pfr_numpyro.regression.state import Data, State
+
+FEWEST_ROWS, COARSE_UP_TO = 32, 320
+
+
+def padded_size(n: int) -> int:
+    """Three sizes to an octave while compiling costs more than the padding does, and sixteen after that."""
+    octave = 2 ** (max(n - 1, 1).bit_length() - 1)
+    if n > COARSE_UP_TO:
+        return n + -n % (octave // 16)
+    return max(FEWEST_ROWS, min(size for size in (octave * 5 // 4, octave * 3 // 2, 2 * octave) if size >= n))
+
+
+def _grow(array: Any, size: int, axes: tuple[int, ...] = (0,), fill: float = 0) -> Any:
+    if array is None:
+        return None
+    widths = [(0, size - length if axis in axes else 0) for axis, length in enumerate(np.shape(array))]
+    return np.pad(array, widths, constant_values=fill)
+
+
+def pad_data(data: Data, size: int) -> Data:
+    """Before any Gram matrix is cached. A kernel has a column for each row, so its columns grow too."""
+    factors, response = data
+    by_row = ("y", "weights", "covariates", "groups", "offset")
+    return Data(
+        factors._replace(**{name: _grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}),
+        response._replace(
+            **{name: _grow(getattr(response, name), size) for name in by_row},
+            error_prior=response.error_prior._replace(suspicion=_grow(response.error_prior.suspicion, size)),
+            features={index: _grow(columns, size, (0, 1)) for index, columns in response.features.items()},
+        ),
+    )
+
+
+def pad_state(state: State, size: int) -> State:
+    factors, response = state
+    errors = response.errors and response.errors._replace(flags=_grow(response.errors.flags, size))
+    return State(
+        factors._replace(scores=_grow(factors.scores, size, (1,)), filled_X=_grow(factors.filled_X, size)),
+        response._replace(
+            latent_y=_grow(response.latent_y, size),
+            precisions=_grow(response.precisions, size, fill=1),
+            errors=errors,
+        ),
+    )
