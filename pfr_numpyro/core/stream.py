@@ -47,6 +47,20 @@ class Stream:
 
         return lax.cond(chosen, branch, lambda: unchanged)
 
+    def repeat[Carry](self, count: int, update: Callable[["Stream", Carry], Carry], carry: Carry) -> Carry:
+        """``update`` ``count`` times over, in one loop, each time with a stream of fresh numbers."""
+        counters: list[Stream] = []
+
+        def dry_run() -> Carry:
+            counters.append(Stream())
+            return update(counters[0], carry)
+
+        jax.eval_shape(dry_run)
+        pools = {kind: self._take(kind, (count, used)) for kind, used in counters[0].used.items()}
+        if self._pools is None:
+            return carry
+        return lax.scan(lambda carry, pools: (update(Stream(pools), carry), None), carry, pools)[0]
+
     def _take(self, kind: str, shape: tuple[int, ...]) -> Float[Array, "..."]:
         self._require_own_trace()
         start = self.used[kind]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import cho_solve
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
@@ -42,10 +42,10 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     # What each source's columns are, where no sweep changes them.
     fixed = {"predictors": X if data.factors.gaps is None else None}
     fixed["groups"] = group_columns(spec, response) if spec.collapses_groups else None
-    grams = {}
+    grams = dict(response.grams)
     for index, (term, local) in enumerate(zip(spec.terms, local_scales, strict=True)):
         rows = response.features.get(index, fixed.get(term.source))
-        if term.fixed_gram and local is not None and rows is not None:
+        if term.fixed_gram and index not in grams and local is not None and rows is not None:
             grams[index] = term.cache(term.columns(rows, local), local)
     return data._replace(response=response._replace(grams=grams))
 
@@ -111,7 +111,11 @@ def update_collapsed(
     response, system = state.response, build_system(spec, state, data, design)
     priors = [spec.noise_prior, *(term.scale_prior or ScalePrior() for term in spec.terms)]
     moves = jnp.exp(response.log_steps)[:, None] * spec.scale_moves
-    step = update_global_scales(stream, system, response.scales, priors, moves)
+    # The kernel holds a scale where it is by steps of size zero.
+    free = jnp.isfinite(response.log_steps) @ spec.scale_moves[:, :-1] > 0
+    step = update_global_scales(
+        stream, system, response.scales, priors, moves, choose_pairs(spec, stream, free)
+    )
     scales, stretch, factorization, chances = step
     tuning_rate = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
     log_steps = response.log_steps + tuning_rate * (chances - TARGET_ACCEPTANCE)
@@ -130,15 +134,29 @@ def update_collapsed(
     residual, terms = Residual(target, response.sigma, system.covariance(scales), factorization.root), []
     if response.shares is not None:
         response = response._replace(shares=explained_shares(spec, system, scales, residual))
-    # The kernel holds a scale where it is by steps of size zero.
-    free = jnp.isfinite(response.log_steps) @ spec.scale_moves[:, 1:-1] > 0
-    parts = spec.terms, response.terms, sources(spec, design), gram_functions(spec, state, data, design), free
+    parts = (
+        spec.terms,
+        response.terms,
+        sources(spec, design),
+        gram_functions(spec, state, data, design),
+        free[1:],
+    )
     for term, each, rows, gram, scale_is_free in zip(*parts, strict=True):
         each, residual = term.move_gram(stream, each, gram, residual, scale_is_free)
         each, residual = term.move_collapsed(stream, each, term.columns(rows, each.local_scale), residual)
         terms.append(each)
     state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
     return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+
+
+def choose_pairs(
+    spec: Specification, stream: Stream, free: Bool[Array, " scale"]
+) -> Float[Array, "pair scale"]:
+    """A random third of ``spec.exchanges``. Those with a scale that is not ``free`` move nothing."""
+    candidates = spec.exchanges
+    places = (stream.uniform(-(-len(candidates) // 3)) * len(candidates)).astype(int)
+    pairs = jnp.asarray(candidates)[places] if len(candidates) else jnp.asarray(candidates)
+    return pairs * ((pairs == 0) | free).all(axis=1, keepdims=True)
 
 
 def explained_shares(

@@ -18,6 +18,8 @@ from pfr_numpyro.core.low_rank import cholesky
 from pfr_numpyro.core.scales import ScalePrior, log_scale_density
 from pfr_numpyro.core.stream import Stream
 
+EXCHANGE_STEP = 0.8
+
 
 def is_tall(n_rows: int, n_columns: int) -> bool:
     """Whether the rows outnumber the columns enough that compressing them pays."""
@@ -115,23 +117,36 @@ def update_global_scales(
     scales: Float[Array, " scale"],
     priors: Sequence[ScalePrior],
     moves: Float[Array, "move scale+1"],
+    pairs: Float[Array, "pair scale"],
 ) -> tuple[Float[Array, " scale"], Float[Array, ""], Factorization, Float[Array, " move"]]:
     """Targets the scales with all coefficients integrated out, by a Metropolis step along each move.
 
     A move is a step in the scales' logarithms. Its last entry stretches the response, which is valid only
-    where that is latent and known by its signs alone (Liu and Sabatti 2000). Returns the scales, the
-    stretch, their factorisation and each move's acceptance probability.
+    where that is latent and known by its signs alone (Liu and Sabatti 2000). Each of ``pairs``
+    marks two scales by 1 and −1. They then exchange variance and keep its sum, since either of two like terms
+    can do the other's work. Returns the scales, the stretch, their factorisation and each move's acceptance
+    probability.
     """
     prior = ScalePrior._make(jnp.array(field) for field in zip(*priors, strict=True))
-    direction, height, length = stream.uniform(3, len(moves) + 1)
+    sizes = jnp.stack([len(system.design.response), *map(jnp.trace, system.grams)])
+    log_sizes = jnp.log(jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny))
+    exchanges = jnp.pad(pairs, ((0, 0), (0, 1)))
+    direction, height, length = stream.uniform(3, 1 + len(moves) + len(pairs))
     # The first pass stays in place, and so evaluates the current point without more code to compile.
     # It is always accepted, even where rounding has put a scale just past its bound.
     # Steps keep away from zero, where they would cost a factorisation and move nothing.
-    steps = jnp.pad(moves, ((1, 0), (0, 0))) * (jnp.sign(direction - 0.5) * (0.5 + length))[:, None]
+    steps = jnp.pad(jnp.vstack([moves, EXCHANGE_STEP * exchanges]), ((1, 0), (0, 0)))
+    steps *= (jnp.sign(direction - 0.5) * (0.5 + length))[:, None]
+    exchanging = jnp.pad(exchanges != 0, ((1 + len(moves), 0), (0, 0)))
 
-    def metropolis(current: tuple, move: tuple[Array, Array]) -> tuple[tuple, Array]:
-        (old_density, old_point, _), (step, uniform) = current, move
+    def log_sum(point: Array, pair: Array) -> Array:
+        return jax.nn.logsumexp(2 * point[:-1] + log_sizes, where=pair[:-1]) / 2
+
+    def metropolis(current: tuple, move: tuple[Array, Array, Array]) -> tuple[tuple, Array]:
+        (old_density, old_point, _), (step, pair, uniform) = current, move
         point = old_point + step
+        # In the logarithms of the pair's ratio and sum, a map of unit Jacobian, only the ratio moves.
+        point += jnp.where(pair, log_sum(old_point, pair) - log_sum(point, pair), 0)
         factorization = system.factorize(jnp.exp(point[:-1]), point[-1])
         density = factorization.log_likelihood + log_scale_density(point[:-1], prior).sum()
         density = jnp.where(jnp.isnan(density), -jnp.inf, density)
@@ -142,8 +157,10 @@ def update_global_scales(
     shapes = jax.eval_shape(lambda: system.factorize(scales))
     unset = jax.tree.map(lambda like: jnp.full(like.shape, jnp.nan), shapes)
     start = -jnp.inf, jnp.append(jnp.log(scales), 0), unset
-    (_, point, factorization), chances = lax.scan(metropolis, start, (steps, height.at[0].set(-1)))
-    return jnp.exp(point[:-1]), jnp.exp(point[-1]), factorization, chances[1:]
+    (_, point, factorization), chances = lax.scan(
+        metropolis, start, (steps, exchanging, height.at[0].set(-1))
+    )
+    return jnp.exp(point[:-1]), jnp.exp(point[-1]), factorization, chances[1 : 1 + len(moves)]
 
 
 def inverse_root(root: Float[Array, "row row"]) -> Float[Array, "row row"]:

@@ -21,13 +21,24 @@ SHEARS = 3
 
 
 class FactorData(NamedTuple):
-    """X has zeros in its ``gaps``, which is None if it has none. Only the first ``n_factors`` are in use."""
+    """X has zeros in its ``gaps``, which is None if it has none. Only the first ``n_factors`` are in use.
+
+    If the gaps are few, ``gap_places`` has their flat indices, and then some that are out of range.
+    """
 
     X: Float[Array, "n p"]
     weights: Float[Array, " n"]
     gaps: Bool[Array, "n p"] | None
     noise_floor: Float[Array, ""]
     n_factors: Int[Array, ""]
+    gap_places: Int[Array, " place"] | None = None
+
+    def gap_noise(self, stream: Stream) -> Float[Array, "n p"]:
+        """Standard normals in the gaps at least."""
+        if self.gap_places is None:
+            return stream.normal(*self.X.shape)
+        noise = stream.normal(len(self.gap_places))
+        return jnp.zeros(self.X.size).at[self.gap_places].set(noise, mode="drop").reshape(self.X.shape)
 
     @property
     def n_rows(self) -> Int[Array, ""]:

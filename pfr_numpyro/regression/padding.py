@@ -7,6 +7,8 @@ import numpy as np
 from pfr_numpyro.regression.state import Data, State
 
 FEWEST_ROWS, COARSE_UP_TO = 32, 320
+# Gaps in one cell of this many, or fewer, are listed, and other cells then take no random numbers.
+FEW_GAPS = 32
 
 
 def padded_size(n: int) -> int:
@@ -28,8 +30,15 @@ def pad_data(data: Data, size: int) -> Data:
     """Before any Gram matrix is cached. A kernel has a column for each row, so its columns grow too."""
     factors, response = data
     by_row = ("y", "weights", "covariates", "groups", "offset")
+    factors = factors._replace(
+        **{name: _grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}
+    )
+    if factors.gaps is not None and (places := np.flatnonzero(factors.gaps)).size <= (
+        room := factors.X.size // FEW_GAPS
+    ):
+        factors = factors._replace(gap_places=_grow(places, room, fill=factors.X.size))
     return Data(
-        factors._replace(**{name: _grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}),
+        factors,
         response._replace(
             **{name: _grow(getattr(response, name), size) for name in by_row},
             error_prior=response.error_prior._replace(suspicion=_grow(response.error_prior.suspicion, size)),

@@ -63,7 +63,7 @@ def update_gaps(spec: Specification, stream: Stream, state: State, data: Data) -
 
     log_density = partial(normal_log_density, residuals)
     sigma = update_sigma(spec, stream, response.sigma, weights, gap_variance, log_density)
-    deviations = gap_sd * stream.normal(*gaps.shape)
+    deviations = gap_sd * data.factors.gap_noise(stream)
     correction = condition_on_y(residuals, deviations @ gamma, gap_variance, sigma, weights)
     filled = expected + deviations + correction[:, None] * gap_sd**2 * gamma
     return State(factors._replace(filled_X=filled), response._replace(sigma=sigma))

@@ -5,6 +5,7 @@ The methods here are those of the default dense prior. Subclasses give the publi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -131,6 +132,16 @@ class Specification:
         learned = learned if self.collapses_groups else learned[:-1]
         alone = np.eye(len(learned), len(learned) + 1)[learned]
         return np.vstack([alone, self.likelihood.joint_moves(len(learned)) * [*learned, True]])
+
+    @property
+    def exchanges(self) -> Float[np.ndarray, "pair scale"]:
+        """The scales that can stand in for each other: σ and each dense term, and those terms in turn."""
+        dense = [
+            1 + index for index, term in enumerate(self.terms) if term.fixed_gram and term.source != "groups"
+        ]
+        alone = np.eye(1 + len(self.terms))
+        pairs = [*((0, place) for place in dense), *pairwise(dense)]
+        return np.reshape([alone[first] - alone[second] for first, second in pairs], (len(pairs), len(alone)))
 
     @property
     def untuned_steps(self) -> Float[np.ndarray, " move"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral import rank
 
 MOST_FACTORS = 12
+UPDATES_A_FILL = 2
 
 
 class Step(NamedTuple):
@@ -84,7 +86,29 @@ class RegressionSampler(Specification):
         return steps if self.n_factors else [steps[1], *steps[3:]]
 
     def sweep(self, key: PRNGKeyArray, state: State, data: Data, clock: Clock) -> State:
-        return with_stream(run_steps, key, self.steps, state, data, clock)
+        steps = self.steps
+        if data.factors.gaps is not None and self.exchanges.size:
+            steps = [
+                step._replace(update=partial(self.repeat_response, step.update))
+                if "alpha" in step.sites
+                else step
+                for step in steps
+            ]
+        return with_stream(run_steps, key, steps, state, data, clock)
+
+    def repeat_response(
+        self, update: Callable, stream: Stream, state: State, data: Data, clock: Clock
+    ) -> State:
+        """Filling gaps, and the ridges' Gram matrices after it, cost more than y's half, so that runs on."""
+        filled = data.factors._replace(X=state.factors.predictors(data.factors), gaps=None)
+        local_scales = [term.local_scale for term in state.response.terms]
+        cached = coefficients.with_fixed_grams(self, data._replace(factors=filled), local_scales)
+        data = data._replace(response=cached.response)
+
+        def once(stream: Stream, response: ResponseState) -> ResponseState:
+            return update(stream, State(state.factors, response), data, clock).response
+
+        return State(state.factors, stream.repeat(UPDATES_A_FILL, once, state.response))
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """Targets the loadings and their scales, given X, the scores and θ, whose prior shares the scales."""

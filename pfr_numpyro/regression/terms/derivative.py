@@ -28,7 +28,7 @@ ORDERS, WIDTHS = (0.0, 3.0), (0.5, 32.0)
 # The analyte may be a tiny part of the spectrum's variance, so the scale must reach the hundreds.
 HEAVY_TAIL, LARGEST_SCALE = 0.125, 1e3
 LEAST_LOG_GAIN = -14.0
-SMOOTHING_STEPS = 3
+SMOOTHING_STEPS = 2
 
 
 class Smoothing(NamedTuple):
