@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +20,30 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        if target.exists():
+            scratch.touch(0o600)  # What it replaces may be private.
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(target)
+        replace_keeping_access(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def replace_keeping_access(source: Path, target: Path) -> None:
+    """Move ``source`` to ``target``, with the mode and the group of any file that it replaces."""
+    if target.is_file():
+        old = target.stat()
+        mode = stat.S_IMODE(old.st_mode)
+        if old.st_gid != source.stat().st_gid:
+            try:
+                os.chown(source, -1, old.st_gid)
+            except OSError:
+                mode &= ~stat.S_IRWXG  # Those rights were another group's.
+        # Some file systems give every file one mode, and refuse to change it.
+        if mode != stat.S_IMODE(source.stat().st_mode):
+            source.chmod(mode)
+    source.replace(target)
 
 
 class LateFailingFile(io.FileIO):

@@ -214,7 +214,7 @@ def test_rows_without_a_response_inform_the_factors():
             short_fit(truth.X[:rows], hidden[:rows], num_warmup=150, num_samples=200) for rows in (14, 200)
         ]
         errors.append([truth.relative_mspe(fit.coef_, fit.intercept_) for fit in fits])
-    assert fits[1].idata_.log_likelihood.sizes["sample"] == 14
+    assert fits[1].idata_.log_likelihood.sizes["observation"] == 14
     alone, helped = np.mean(errors, axis=0)
     assert helped < alone
 

@@ -135,7 +135,7 @@ def test_scans_count_once_and_a_new_scans_interval_allows_for_its_noise(named_gr
     by_hand = fit(scans.reshape(N, 5, P).mean(axis=1), y)
     np.testing.assert_allclose(model.coef_, by_hand.coef_, atol=0.02)
     assert 0.86 < coverage(model, X_new, y_new) < 0.94 and coverage(by_hand, X_new, y_new) < 0.75
-    assert model.idata_["log_likelihood"]["sample"].values.tolist() == [*range(0, 5 * N, 5)]
+    assert model.idata_["log_likelihood"]["observation"].values.tolist() == [*range(0, 5 * N, 5)]
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from pfr_numpyro.estimators.inputs import Table, read_table
 from pfr_numpyro.estimators.labels import decode_labels, encode_labels, from_plain
 from pfr_numpyro.estimators.storage import write_tree
 from pfr_numpyro.files import PathLike
+
+SAVED_ESTIMATORS = ("PartialFactorRegressor", "PartialFactorClassifier", "FactorCovariance")
 
 
 def require_count(name: str, value: Any, minimum: int) -> None:
@@ -71,10 +74,29 @@ class BayesianEstimator(BaseEstimator):
             "estimator": type(self).__name__,
             "parameters": json.dumps(self._plain_parameters(), default=np.generic.item),
         }
+        for parent in type(self).__mro__[1:]:
+            if parent.__name__ in SAVED_ESTIMATORS:
+                attrs["subclass_of"] = parent.__name__
         if self._columns is not None:
             attrs["columns"] = encode_labels(self._columns)
             attrs["column_levels"] = encode_labels(self._columns.names)
         write_tree(self.idata_, attrs, path)
+
+    def __dir__(self) -> list[str]:
+        """scikit-learn's own runs every property, and one may build a p × p matrix."""
+
+        def is_listed(name: str) -> bool:
+            if isinstance(getattr(type(self), name, None), property):
+                return not name.startswith("_") and (hasattr(self, "idata_") or not name.endswith("_"))
+            return hasattr(self, name)
+
+        return list(filter(is_listed, object.__dir__(self)))
+
+    def _get_fitted_attr_html(self, doc_link: str = "") -> Any:
+        """A pipeline's diagram lists the attributes that are stored, and computes none."""
+        table = BaseEstimator._get_fitted_attr_html(SimpleNamespace(**vars(self)), doc_link)
+        table.estimator_class = type(self)
+        return table
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
         """In a notebook, a fitted estimator shows its summary in place of scikit-learn's diagram."""
@@ -88,7 +110,7 @@ class BayesianEstimator(BaseEstimator):
         if "robust" in cls._get_param_names():
             parameters.setdefault("robust", False)  # Format 1 has only plain fits.
             parameters.setdefault("spectrum", False)  # The derivative term came with format 3.
-        if isinstance(parameters["prior"], dict):
+        if isinstance(parameters.get("prior"), dict):
             parameters["prior"] = cls.prior_type(**parameters["prior"])
         if parameters.get("covariates") is not None:
             parameters["covariates"] = decode_labels(parameters["covariates"]).tolist()
@@ -97,11 +119,13 @@ class BayesianEstimator(BaseEstimator):
             columns = decode_labels(tree.attrs.pop("columns"))
             names = [from_plain(name) for name in json.loads(tree.attrs.pop("column_levels"))]
             columns = columns.set_names(names) if len(names) == columns.nlevels else columns
+        # A subclass may have had parameters of its own.
+        parameters = {name: parameters[name] for name in cls._get_param_names() if name in parameters}
         return cls(**parameters)._adopt(tree, columns)
 
     def _plain_parameters(self) -> dict[str, Any]:
-        parameters = self.get_params()
-        if isinstance(self.prior, self.prior_type):
+        parameters = self.get_params(deep=False)
+        if isinstance(parameters.get("prior"), self.prior_type):
             parameters["prior"] = dataclasses.asdict(parameters["prior"])
         if parameters.get("covariates") is not None:
             parameters["covariates"] = encode_labels(parameters["covariates"])

@@ -58,7 +58,7 @@ def summary_html(model: Any) -> str:
 
 def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     posterior = model.idata_["posterior"]
-    rows = model.idata_["observed_data"].sizes["sample"]
+    rows = model.idata_["observed_data"].sizes["observation"]
     sparse = hasattr(model, "inclusion_probability_")
     divided = sparse and model.chain_agreement()["disagree"].any()
     lines = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]

@@ -35,7 +35,7 @@ def posterior_groups(
     draws, (y, y_center, y_scale, attrs) = run.draws, response
     chains, count = draws["level"].shape
     labelled = ~np.isnan(y)
-    names = {"sample": coordinate(table.row_labels)[samples.first_rows[labelled]]}
+    names = {"observation": coordinate(table.row_labels)[samples.first_rows[labelled]]}
     features = {"feature": coordinate(table.labels)}
     steps = {"chain": np.arange(chains), "draw": np.arange(count)}
 
@@ -63,8 +63,8 @@ def posterior_groups(
         "posterior": xr.Dataset(
             posterior, steps | features | {"term": list(term_names)}, {"scan_variance": scan_variance}
         ),
-        "log_likelihood": xr.Dataset({"y": ((*DRAW, "sample"), log_likelihood)}, steps | names),
-        "observed_data": xr.Dataset({"y": ("sample", y[labelled])}, names, attrs),
+        "log_likelihood": xr.Dataset({"y": ((*DRAW, "observation"), log_likelihood)}, steps | names),
+        "observed_data": xr.Dataset({"y": ("observation", y[labelled])}, names, attrs),
         "constant_data": xr.Dataset(
             {name: ("feature", value) for name, value in design._asdict().items()}, features
         ),
