@@ -49,6 +49,7 @@ class Problem:
     floor: float = 0.0
     kind: str = "continuous"
     gaps: bool = False
+    lists_gaps: bool = False
     weighted: bool = True
     robust: bool = False
     n_groups: int = 0
@@ -138,6 +139,8 @@ class Problem:
         factors = FactorData(
             jnp.where(gaps, 0, sites["X"]), x_weights, gaps if self.gaps else None, self.floor, self.k
         )
+        if self.lists_gaps:
+            factors = factors._replace(gap_places=np.append(np.flatnonzero(gaps), gaps.size))
         y = jnp.where(y_weights > 0, y, JUNK if self.kind == "continuous" else 1)
         features = self.added["kernels"].expand(self.template).features if self.nonlinear else ()
         response = ResponseData(

@@ -50,8 +50,12 @@ def walk(*arguments, **options):
         return run_chains(walk_job(*arguments, **options))
 
 
-def assert_same(run, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), run, expected)
+def assert_same(*both):
+    """Each is a run or a list of runs. Only their times may differ."""
+    untimed = jax.tree.map(
+        lambda run: run._replace(seconds=0), both, is_leaf=lambda node: isinstance(node, runner.Run)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), *untimed)
 
 
 def break_after(patch, owner, name, calls, error):

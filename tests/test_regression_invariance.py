@@ -70,7 +70,14 @@ def smoothing_ignores_y(on, move, term, stream, state, gram, given, free):
     return moved, after._replace(target=given.target)
 
 
+def exchange_has_a_direction(on, update, stream, system, scales, priors, moves, pairs):
+    """A proposal that is made only from one side is not reversible."""
+    one_sided = (pairs @ jnp.log(scales) > 0)[:, None]
+    return update(stream, system, scales, priors, moves, jnp.where(on & one_sided, 0, pairs))
+
+
 ADDED_FAULTS = {
+    "an exchange is one-sided": wrap(coefficients, "update_global_scales", exchange_has_a_direction),
     "the smoothing ignores y": wrap(derivative.Derivative, "move_gram", smoothing_ignores_y),
     "the rows' step ignores the kernels": wrap(rows, "known_mean", rows_ignore_the_kernels),
 }
@@ -103,7 +110,15 @@ LONGER = {
         nonlinear=True,
     ),
     "horseshoe and derivative, tall, with gaps": Problem(
-        n=16, p=2, k=0, gaps=True, robust=True, n_groups=5, collapses_groups=False, stretches=((0, 2),)
+        n=16,
+        p=2,
+        k=0,
+        gaps=True,
+        lists_gaps=True,
+        robust=True,
+        n_groups=5,
+        collapses_groups=False,
+        stretches=((0, 2),),
     ),
     "paper probit, tall, with gaps, unit weights": Problem(
         "paper", n=18, p=2, k=1, spare_factors=1, kind="binary", gaps=True, floor=0.8, weighted=False

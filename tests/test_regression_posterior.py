@@ -25,10 +25,17 @@ def test_mixing_agrees_with_arviz(memory):
     draws[..., 3] = 1
     r_hat, ess = mixing(draws)
     for index in range(3):
-        assert r_hat[index] == pytest.approx(az.rhat(draws[..., index], method="z_scale"), rel=1e-4)
+        assert r_hat[index] == pytest.approx(az.rhat(draws[..., index]), rel=1e-4)
         # ArviZ treats the last lags of the sum a little differently.
         assert ess[index] == pytest.approx(az.ess(draws[..., index]), rel=0.03)
     assert np.isnan([r_hat[3], ess[3]]).all()
+
+
+def test_a_frozen_chain_shows_in_r_hat():
+    draws = np.random.default_rng(0).normal(size=(4, 500, 1))
+    draws[0] = 0
+    assert mixing(draws).r_hat[0] == pytest.approx(az.rhat(draws[..., 0]), rel=1e-4)
+    assert mixing(draws).r_hat[0] > 1.4
 
 
 @quick
@@ -55,7 +62,7 @@ def test_mixture_quantiles_invert_the_distribution_function(seed):
         unit * spread * rng.standard_cauchy((8, 40)), unit * rng.lognormal(0, np.minimum(spread, 1), (8, 40))
     )
     reached = stats.norm.cdf(mixture.quantile(level)[:, None], *mixture).mean(1)
-    np.testing.assert_allclose(reached, level, atol=1e-9)
+    np.testing.assert_allclose(reached, level, atol=1e-3 * min(level, 1 - level))
 
 
 @quick

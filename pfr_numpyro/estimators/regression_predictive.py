@@ -16,7 +16,7 @@ from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.spectral.guard import Guard
 from pfr_numpyro.spectral.kernels import Expansion
 
-CELLS_AT_ONCE = 2**21
+CELLS_AT_ONCE = 2**18
 
 
 def guard_rows(
@@ -73,10 +73,10 @@ class Predictive:
         self.snapshot_draws = by_chain[:, self.factor_draws["snapshot"].data].ravel()
 
     def mean(self) -> Float[np.ndarray, " n"]:
-        """Complete rows need only the mean coefficients."""
+        """It needs only the mean coefficients and, for gaps, the mean factor model."""
         mean = self.intercept + self.values @ self.coef
-        for rows in self._blocks(self.gapped):
-            mean[rows] = self._incomplete(self.values[rows]).mean()
+        for rows in self._blocks(self.gapped, len(self.coef)):
+            mean[rows] = self.intercept + self._filled(self.values[rows]) @ self.coef
         if self.kernels is not None:
             for rows in self._blocks(np.ones(len(mean), bool)):
                 mean[rows] += np.einsum("gnm,gm->n", self._expand(rows).features, self.kernels.mean)
@@ -119,8 +119,8 @@ class Predictive:
         variance = np.mean((doubt[:, columns] @ self.betas[:, columns].T) ** 2, axis=1, keepdims=True)
         return mixture._replace(sds=np.sqrt(mixture.sds**2 + variance))
 
-    def _blocks(self, chosen: Bool[np.ndarray, " n"]) -> list[Int[np.ndarray, " _"]]:
-        width = len(self.betas)
+    def _blocks(self, chosen: Bool[np.ndarray, " n"], width: int = 0) -> list[Int[np.ndarray, " _"]]:
+        width = width or len(self.betas)
         if self.kernels is not None:  # A row has its views, and its similarity to each training row.
             width = max(width, len(self.coef), self.kernels.mean.size)
         rows, size = np.flatnonzero(chosen), max(CELLS_AT_ONCE // width, 1)
@@ -128,6 +128,12 @@ class Predictive:
 
     def _complete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
         return NormalMixture(*np.broadcast_arrays(self.intercepts + rows @ self.betas.T, self.sds))
+
+    def _filled(self, rows: Float[np.ndarray, "n feature"]) -> Float[np.ndarray, "n feature"]:
+        design, is_predictor, rows = self.design, self.design.is_predictor, rows.copy()
+        filled = self.mean_model.fill(design.predictors(rows))
+        rows[:, is_predictor] = design.center[is_predictor] + filled * design.scale[is_predictor]
+        return rows
 
     def _incomplete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
         """The distribution given the observed entries, at the draws that kept their factor model."""
@@ -143,9 +149,8 @@ class Predictive:
 
         # These few draws supply only the spread and the gaps' effect. The level comes from all draws, so
         # that a gap in an unimportant column leaves the prediction where it was.
-        filled, rows = self.mean_model.fill(predictors), rows.copy()
-        rows[:, is_predictor] = design.center[is_predictor] + filled * design.scale[is_predictor]
+        rows = self._filled(rows)
         at_filled = self.intercepts[draws] + rows @ self.betas[draws].T
         level = self.intercept + rows @ self.coef - at_filled.mean(axis=1)
-        means = level[:, None] + at_filled + effects - filled @ slopes.T
+        means = level[:, None] + at_filled + effects - design.predictors(rows) @ slopes.T
         return NormalMixture(means, np.sqrt(variances + self.sds[draws] ** 2))

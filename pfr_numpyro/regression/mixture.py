@@ -8,7 +8,8 @@ from scipy.optimize.elementwise import find_root
 from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
 HALLEY_STEPS = 5
-TOLERANCE = 1e-11
+# As a share of a quantile's tail probability. 10,000 independent draws leave an error of 4% in a 5% tail.
+TOLERANCE = 1e-3
 LEAST_SUM = 1e-280
 
 
@@ -25,29 +26,39 @@ class NormalMixture(NamedTuple):
     def quantile(self, level: float) -> Float[np.ndarray, " row"]:
         """The root of the distribution function.
 
-        Most mixtures are so near to normal that Halley's method, from the normal's quantile, needs two
-        steps. Rows that it has not solved go to ``find_root``, which cannot fail.
-        With ``find_root`` alone, ``predict_interval`` takes 1.5 to 2.7 times as long.
+        Most mixtures are so near to normal that one step of Halley's method, from the normal's quantile, is
+        enough. Rows that a few steps have not solved go to ``find_root``, which cannot fail.
         """
         values, rows, rest = self.mean() + ndtri(level) * self.std(), np.arange(len(self.means)), self
+        tolerance = TOLERANCE * min(level, 1 - level)
         with np.errstate(all="ignore"):
             for _ in range(HALLEY_STEPS):
-                z = (values[rows, None] - rest.means) / rest.sds
-                excess = ndtr(z).mean(axis=1) - level
-                unsolved = ~(np.abs(excess) <= TOLERANCE)
-                if not unsolved.all():
-                    rows, z, excess = rows[unsolved], z[unsolved], excess[unsolved]
-                    rest = NormalMixture(rest.means[unsolved], rest.sds[unsolved])
-                if not len(rows):
+                step, slope = rest._halley_step(values[rows], level)
+                values[rows] -= step
+                # The step's error is of its third order, in units of the narrowest component.
+                size = np.abs(step) / rest.sds.min(axis=1)
+                unsolved = ~((slope * np.abs(step) * size**2 <= tolerance) & (size <= 1 / 4))
+                if not unsolved.any():
                     return values
-                densities = np.exp(-(z**2) / 2) / rest.sds
-                slope = densities.mean(axis=1) / np.sqrt(2 * np.pi)
-                curvature = -np.vecdot(densities, z / rest.sds) / densities.sum(axis=1)
-                values[rows] -= excess / (slope - excess * curvature / 2)
-        values[rows] = rest._bracketed_quantile(level)
+                rows, rest = rows[unsolved], NormalMixture(rest.means[unsolved], rest.sds[unsolved])
+        values[rows] = rest._bracketed_quantile(level, tolerance / 100)
         return values
 
-    def _bracketed_quantile(self, level: float) -> Float[np.ndarray, " row"]:
+    def _halley_step(self, values: Float[np.ndarray, " row"], level: float) -> tuple[np.ndarray, np.ndarray]:
+        """What to subtract from ``values``, and the density there. Derivatives need only single precision."""
+        z = values[:, None] - self.means
+        z /= self.sds
+        excess, unit = ndtr(z).mean(axis=1) - level, self.sds[:, 0]
+        z, precisions = z.astype(np.float32), np.divide(unit[:, None], self.sds).astype(np.float32)
+        densities = np.exp(z * z * -0.5) * precisions
+        total = densities.sum(axis=1)
+        slope, curvature = (
+            total / (z.shape[1] * np.sqrt(2 * np.pi)),
+            -np.vecdot(densities, z * precisions) / total,
+        )
+        return unit * excess / (slope - excess * curvature / 2), slope / unit
+
+    def _bracketed_quantile(self, level: float, tolerance: float) -> Float[np.ndarray, " row"]:
         """The components' own quantiles bracket the mixture's."""
 
         def excess(value: np.ndarray, row: np.ndarray) -> np.ndarray:
@@ -55,7 +66,7 @@ class NormalMixture(NamedTuple):
 
         own, margin = self.means + ndtri(level) * self.sds, self.sds.max(axis=1) / 100
         bracket = (own.min(axis=1) - margin, own.max(axis=1) + margin)
-        return find_root(excess, bracket, args=(np.arange(len(own)),), tolerances={"fatol": TOLERANCE}).x
+        return find_root(excess, bracket, args=(np.arange(len(own)),), tolerances={"fatol": tolerance}).x
 
     def log_sign_probabilities(self) -> Float[np.ndarray, "row 2"]:
         """log P(y < 0) and log P(y > 0), each accurate in its own tail."""
