@@ -42,6 +42,13 @@ def setting(text):
         return key, value
 
 
+def fitting_parser(description):
+    parser = task_parser(description)
+    parser.add_argument("--set", type=setting, nargs="+", action="extend", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="a CSV of the fits; those in it are skipped")
+    return parser
+
+
 def measure(task, seed, settings, classes):
     X, y, X_test, y_test = split_task(task.X, task.y, seed)
     estimator = PartialFactorClassifier if classes else PartialFactorRegressor
@@ -93,11 +100,9 @@ def report_classes(ours, baselines):
 
 
 if __name__ == "__main__":
-    parser = task_parser(__doc__)
+    parser = fitting_parser(__doc__)
     parser.add_argument("--quick", action="store_true", help="one short chain")
     parser.add_argument("--nonlinear", action="store_true", help="fit with nonlinear=True")
-    parser.add_argument("--set", type=setting, nargs="+", action="extend", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="a CSV of the fits; those in it are skipped")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     settings = (ONE_CHAIN if options.quick else {}) | ({"nonlinear": True} if options.nonlinear else {})

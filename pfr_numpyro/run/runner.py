@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
     draws: dict[str, np.ndarray]
     snapshots: dict[str, np.ndarray]
-    snapshot_draws: Int[np.ndarray, " snapshot"]
+    snapshot_draws: Int[np.ndarray, " _"]
     states: list[Any]
     seconds: float
 
