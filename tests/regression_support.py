@@ -30,6 +30,16 @@ def curved_spectra(n, seed=0, p=24):
     return table, np.sqrt(3) * amounts[:, 0], (amounts[:, 1] ** 2 - 1 / 3) * np.sqrt(45 / 4)
 
 
+def scattered_spectra(n, seed=0, p=100):
+    """Spectra of three peaks, each with a gain and an offset, and a noisy measure of the first peak."""
+    rng, axis = np.random.default_rng(seed), np.linspace(0, 1, p)
+    amounts = rng.uniform(-1, 1, (n, 3))
+    peaks = np.exp(-(((axis - np.array([[0.25], [0.55], [0.8]])) / 0.08) ** 2))
+    pure = 1 + 2 * axis + (0.5 + 0.1 * amounts) @ peaks + 1e-3 * rng.normal(size=(n, p))
+    X = rng.uniform(0.7, 1.3, (n, 1)) * pure + rng.uniform(0, 0.5, (n, 1))
+    return pd.DataFrame(X, columns=1100 + 2 * np.arange(p)), amounts[:, 0] + 0.05 * rng.normal(size=n)
+
+
 def short_fit(X, y, estimator=PartialFactorRegressor, groups=None, **settings):
     """A fit too short to converge, for tests of anything but the posterior."""
     settings = {"num_warmup": 50, "num_samples": 50, "num_chains": 2, "random_state": 0} | settings

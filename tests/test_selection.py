@@ -47,6 +47,7 @@ def test_factors_come_with_their_members_and_match_the_scores(groups, model):
         assert (factor["inclusion"] > 0.5) == truth.relevant[members].all()
         assert abs(np.corrcoef(score, truth.X[:, members] @ truth.loadings[members].sum(1))[0, 1]) > 0.95
         assert (model.factor_membership()[name] > 0.5).tolist() == members.tolist()
+        assert sorted(model.defining_columns(12).loc[name, "feature"]) == sorted(factor["members"])
     assert np.corrcoef(scores @ table["effect"], truth.X @ truth.beta)[0, 1] > 0.95
 
 
@@ -182,6 +183,7 @@ def test_ten_near_copies_are_one_group_for_a_classifier_with_covariates_and_gaps
     table = fit.select()
     assert sorted(table.index) == COPIES
     assert table["group"].nunique() == 1
+    np.testing.assert_allclose(table["min_correlation"], X[COPIES].corr().min(axis=None), atol=2e-3)
     assert table["group_inclusion"].min() == fit.joint_inclusion_probability(COPIES) > 0.99
     assert fit.inclusion_probability_[-2:].tolist() == [1, 0]
     assert fit.joint_inclusion_probability(["age", "constant"]) == 1

@@ -16,7 +16,8 @@ from pfr_numpyro import PartialFactorClassifier, PartialFactorRegressor, load, p
 from pfr_numpyro.cli import compute
 from pfr_numpyro.cli.app import app
 from pfr_numpyro.estimators import regression_predictive, regression_samples
-from pfr_numpyro.estimators.regression_terms import read_added_terms, read_axis
+from pfr_numpyro.estimators.axis import read_axis
+from pfr_numpyro.estimators.regression_terms import read_added_terms
 from pfr_numpyro.regression.terms.derivative import Derivative, Smoothing
 from pfr_numpyro.regression.terms.ridge import NoiseRidge
 from tests.cli_support import write_config

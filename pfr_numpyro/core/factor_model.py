@@ -39,6 +39,12 @@ class FactorModel:
     noise_variance: Float[np.ndarray, " p"]
     mean: Float[np.ndarray, " p"] | float = 0.0
 
+    @property
+    def factor_correlations(self) -> Float[np.ndarray, "k p"]:
+        """Each factor's with each variable: its loading, in the variable's standard deviations."""
+        sd = np.sqrt((self.loadings**2).sum(axis=0) + self.noise_variance)
+        return self.loadings / np.where(sd > 0, sd, 1)
+
     @cached_property
     def _noise_precision(self) -> Float[np.ndarray, " p"]:
         noise = self.noise_variance

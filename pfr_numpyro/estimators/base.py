@@ -15,7 +15,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.estimators.display import summary_html
-from pfr_numpyro.estimators.inputs import Table, read_table
+from pfr_numpyro.estimators.inputs import Recode, Table, read_table
 from pfr_numpyro.estimators.labels import decode_labels, encode_labels, from_plain
 from pfr_numpyro.estimators.storage import write_tree
 from pfr_numpyro.files import PathLike
@@ -173,10 +173,10 @@ class BayesianEstimator(BaseEstimator):
         require_count("random_state, unless None or a NumPy generator,", self.random_state, 0)
         return np.random.SeedSequence(int(self.random_state))
 
-    def _read_new(self, X: Any) -> Table:
+    def _read_new(self, X: Any, recode: Recode | None = None) -> Table:
         """Check new rows, and put their columns in the fitted order."""
         check_is_fitted(self)
-        table = read_table(X, expected=self._columns)
+        table = read_table(X, expected=self._columns, recode=recode)
         if table.values.shape[1] != self.n_features_in_:
             raise ValueError(
                 f"X has {table.values.shape[1]} features, but {type(self).__name__} is expecting "

@@ -65,6 +65,8 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     counts = count_findings(model.training_outliers()) if "training" in model.idata_.children else {}
     if found := [f"{name}: {count:,}" for name, count in counts.items() if count]:
         lines.append(f"In the training rows, {'; '.join(found)}. See training_outliers()")
+    if done := model._features.describe():
+        lines.append(done)
     lines.append(describe_spectrum(model.spectrum_))
     if "residual_sd" in posterior:
         lines.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")

@@ -1,11 +1,14 @@
 """Users' tables as checked float arrays, with errors that name the column."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from sklearn.utils import check_array
+
+type Recode = Callable[[pd.DataFrame], pd.DataFrame]
 
 
 class Table(NamedTuple):
@@ -32,8 +35,13 @@ def name_some(labels: Any, limit: int = 5) -> str:
     return ", ".join(map(repr, labels[:limit])) + more
 
 
-def read_table(X: Any, *, min_rows: int = 1, expected: pd.Index | None = None) -> Table:
-    """Check X. A frame is put in the order of ``expected``, the labels seen in ``fit``."""
+def read_table(
+    X: Any, *, min_rows: int = 1, expected: pd.Index | None = None, recode: Recode | None = None
+) -> Table:
+    """Check X. A frame is put in the order of ``expected``, the labels seen in ``fit``.
+
+    ``recode`` may then turn columns of text into numbers.
+    """
     columns = rows = None
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
         X = pd.DataFrame({name: np.asarray(X[name]) for name in getattr(X, "column_names", X.columns)})
@@ -41,12 +49,15 @@ def read_table(X: Any, *, min_rows: int = 1, expected: pd.Index | None = None) -
         if expected is not None:
             X = X.iloc[:, _positions(X.columns, expected)]
         columns, rows = X.columns, X.index
+        X = recode(X) if recode else X
         _refuse_text(X)
         if any(dtype.kind == "c" for dtype in set(X.dtypes)):
             raise ValueError("Complex data not supported.")
         X = X.to_numpy(dtype=np.float64, na_value=np.nan)
     elif isinstance(X, np.ma.MaskedArray):
         X = X.astype(np.float64).filled(np.nan)
+    elif recode and (cells := np.asarray(X)).ndim == 2 and cells.dtype.kind in "OU":
+        X = recode(pd.DataFrame(np.asarray(X, object))).to_numpy()
     try:
         values = check_array(
             X, dtype=np.float64, order="C", ensure_all_finite=False, ensure_min_samples=min_rows
@@ -71,7 +82,8 @@ def _refuse_text(frame: pd.DataFrame) -> None:
         if len(bad):
             raise ValueError(
                 f"Column {name_some(frame.columns[[position]])} of X holds {bad.iloc[0]!r}, "
-                "which is not a number. Drop the column, or encode it as numbers."
+                "which is not a number. Drop the column, encode it as numbers or, in a regression, name it "
+                "in covariates."
             )
 
 

@@ -9,13 +9,15 @@ from jaxtyping import Float
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from pfr_numpyro.estimators.bands import band_table, clear_bands
 from pfr_numpyro.estimators.base import require_flag
-from pfr_numpyro.estimators.inputs import read_table
+from pfr_numpyro.estimators.defining_columns import rank_columns
+from pfr_numpyro.estimators.features import fit_features
+from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.regression_design import (
     MIN_ROWS,
     Design,
     Response,
-    covariate_mask,
     read_response,
     refuse_covariate_gaps,
 )
@@ -35,6 +37,7 @@ from pfr_numpyro.estimators.regression_training import Training, prepare_trainin
 from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
 from pfr_numpyro.estimators.selection import SelectionMixin
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
+from pfr_numpyro.estimators.steps import read_steps
 from pfr_numpyro.regression.coefficients import with_fixed_grams
 from pfr_numpyro.regression.factor_model import STORED, distance_limits, from_stored
 from pfr_numpyro.regression.groups import collapsing_pays
@@ -86,6 +89,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         *,
         prior: str | RegressionPrior = "default",
         robust: bool = True,
+        preprocess: Any = None,
         spectrum: bool | str = "auto",
         nonlinear: bool = False,
         standardize: bool = True,
@@ -104,6 +108,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         self.n_factors = n_factors
         self.prior = prior
         self.robust = robust
+        self.preprocess = preprocess
         self.spectrum = spectrum
         self.nonlinear = nonlinear
         self.standardize = standardize
@@ -140,7 +145,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         raise NotImplementedError
 
     def _read_training(self, X: Any, y: Any, groups: Any, robust: bool) -> Training:
-        table = read_table(X, min_rows=MIN_ROWS)
+        features, rows, is_covariate = fit_features(X, self.covariates, read_steps(self.preprocess), robust)
+        table = rows.table
         y = read_response(y, table, type(self).__name__)
         if y.count() < MIN_ROWS:
             raise ValueError(
@@ -148,9 +154,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             )
         response, groups = self._encode_response(y), read_groups(groups, table)
         require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
-        is_covariate = covariate_mask(table, self.covariates)
         return prepare_training(
-            table,
+            features,
+            rows,
             response,
             self._response_kind,
             groups,
@@ -242,7 +248,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         run, ordinary, labels = attempt.draws, training.ordinary, table.labels[design.is_predictor]
 
         tree = posterior_groups(run, table, samples, design, response, likelihood.noise_sites, term_names)
-        tree |= added_groups(added)
+        tree |= added_groups(added) | training.features.groups()
         if likelihood != likelihoods_for(self._response_kind)[0]:
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
@@ -257,7 +263,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             tree["selection"] = selection_group(run, factors, ordinary, labels, response.scale)
             axes = factors.loadings
         tree |= factor_groups(run, ordinary, labels, n_factors, floor, axes)
-        self._adopt(xr.DataTree.from_dict(tree), table.columns)
+        self._adopt(xr.DataTree.from_dict(tree), training.features.columns)
         remedy = longer_run(attempt, job.schedule.num_warmup, self.max_seconds is not None)
         warn_if_unconverged(attempt, remedy, unreliable_parts(attempt, table.labels[lagging]))
         if self.sparse:
@@ -275,9 +281,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         spectrum, kernels = stored_terms(idata)
         self._kernels = KernelDraws.of(kernels, idata["posterior"].dataset) if kernels else None
         places = np.flatnonzero(self._design.is_predictor)
-        self._stretches = (
-            [places[[start, stop - 1]] for start, stop in spectrum.stretches] if spectrum else []
-        )
+        self._stretches = [places[start:stop] for start, stop in spectrum.stretches] if spectrum else []
         self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
         self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
@@ -299,6 +303,24 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         table = summarize(self.idata_["posterior"].dataset["beta"].values, self._labels, prob)
         return table.assign(**self._inclusion_columns()) if self._is_sparse else table
 
+    def band_effects(self, bands: Any = None, prob: float = 0.9) -> pd.DataFrame:
+        """For each (first, last) pair of labels, the posterior of the sum of its predictors' coefficients.
+
+        Without ``bands``, it searches the spectrum for bands whose central interval excludes zero.
+        """
+        check_is_fitted(self)
+        interval_tails(prob)
+        beta = self.idata_["posterior"].dataset["beta"]
+        return band_table(beta, *self._bands(bands, prob), prob)
+
+    def _bands(self, bands: Any, prob: float) -> tuple[list[np.ndarray], list[Any]]:
+        """Each band's features, and its two ends."""
+        if bands is not None:
+            return self._features.find_bands(bands := list(bands), self._design.is_predictor), bands
+        stretches = self._stretches or self._features.runs(self._design.is_predictor)
+        found = clear_bands(self.idata_["posterior"].dataset["beta"], stretches, prob)
+        return found, [self._labels[columns[[0, -1]]].tolist() for columns in found]
+
     def term_shares(self, prob: float = 0.9) -> pd.DataFrame:
         """Each term's share of the explained variance: its posterior mean and central interval."""
         check_is_fitted(self)
@@ -313,7 +335,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def spectrum_(self) -> list[tuple[Any, Any]]:
         """The first and last label of each stretch of columns that the fit took for a spectrum."""
         check_is_fitted(self)
-        return [tuple(self._labels[ends].tolist()) for ends in self._stretches]
+        return [tuple(self._labels[columns[[0, -1]]].tolist()) for columns in self._stretches]
 
     def transform(self, X: Any) -> Float[np.ndarray, "n k"]:
         """Factor scores, strongest factor first."""
@@ -324,9 +346,16 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def loadings_(self) -> pd.DataFrame:
         """The change in each column, in its own units, for one unit of each of ``transform``'s scores."""
         check_is_fitted(self)
-        design, loadings = self._design, np.zeros((self.n_features_in_, self.n_factors_))
+        design, loadings = self._design, np.zeros((len(self._labels), self.n_factors_))
         loadings[design.is_predictor] = (self._factor_model.loadings * design.scale[design.is_predictor]).T
         return pd.DataFrame(loadings, index=self._labels, columns=self.get_feature_names_out())
+
+    def defining_columns(self, count: int = 10) -> pd.DataFrame:
+        """For each factor, the ``count`` columns that correlate most with it. A sparse fit lists members."""
+        loadings, correlations = self.loadings_, np.zeros((self.n_factors_, len(self._labels)))
+        correlations[:, self._design.is_predictor] = self._factor_model.factor_correlations
+        members = self.factor_membership().to_numpy().T > 0.5 if self._is_sparse else True
+        return rank_columns(correlations, loadings, count, members)
 
     def training_outliers(self) -> pd.DataFrame:
         """For each training row: whether it is an ``outlier``, what is odd, and the fit's ``action``."""
@@ -344,11 +373,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         with ``wild_columns``, which the guard pulls in before a prediction, is an outlier too.
         """
         interval_tails(prob)
-        table = self._read_new(X)
+        table, wild = self._preprocess(X)
         predictors = self._design.predictors(table.values)
-        distances, wild = self._factor_model.distances(predictors), np.zeros(predictors.shape, bool)
+        distances = self._factor_model.distances(predictors)
         if self._guard is not None:
-            wild = np.abs(self._guard.apply(predictors) - predictors) > 0
+            wild[:, self._design.is_predictor] |= np.abs(self._guard.apply(predictors) - predictors) > 0
         limits = distance_limits(self.idata_["factor_model"].dataset["held_out"].values, prob)
         columns = {
             "score_distance": distances[:, 0],
@@ -356,17 +385,17 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             "residual_distance": distances[:, 1],
             "residual_limit": limits[1],
             "outlier": (distances > limits).any(axis=1) | wild.any(axis=1),
-            "wild_columns": labels_by_row(wild, self._labels[self._design.is_predictor]),
+            "wild_columns": labels_by_row(wild, self._labels),
         }
         return pd.DataFrame(columns, index=table.rows)
 
-    def _labelled_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    def _labelled_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[Table, np.ndarray, Any]:
         """The arguments of ``score``, checked as in ``fit``, and without the rows that have no response."""
         table = self._read_new(X)
         y = read_response(y, table, type(self).__name__)
         known = y.notna().to_numpy()
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
-        return table.values[known], np.array(y[known].tolist()), weights
+        return Table(table.values[known], table.columns, None), np.array(y[known].tolist()), weights
 
     def _predictive(self, X: Any) -> Predictive:
         values, design = self._read_new(X).values, self._design

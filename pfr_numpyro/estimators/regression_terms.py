@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from jaxtyping import Float
 
 from pfr_numpyro.core.factor_model import FactorModel
+from pfr_numpyro.estimators.axis import read_axis
 from pfr_numpyro.estimators.regression_training import Training
 from pfr_numpyro.spectral.kernels import Kernels, read_kernels
 from pfr_numpyro.spectral.spectrum import Spectrum, SpectrumScales, read_spectrum
@@ -45,16 +45,6 @@ def read_added_terms(training: Training, spectrum: Any, nonlinear: bool) -> Adde
         )
         found = read_spectrum(training.ordinary, center, scale, axis=axis, declared=spectrum != "auto")
     return AddedTerms(found, read_kernels(training.predictors, found) if nonlinear else None)
-
-
-def read_axis(labels: pd.Index) -> Float[np.ndarray, " feature"]:
-    """The number in each label, such as "nm1100", if most have one. Otherwise the columns' positions."""
-    text = pd.Series([str(label) for label in labels]).str.replace(",", ".")
-    within = text.str.extract(r"(\d+\.?\d*)\D*$")[0].to_numpy(float, na_value=np.nan)
-    # A dash is a sign only where the whole label is a number.
-    whole = pd.to_numeric(text, errors="coerce").to_numpy(float, na_value=np.nan)
-    numbers = np.where(np.isfinite(whole), whole, within)
-    return numbers if np.unique(numbers).size > len(labels) / 2 else np.arange(len(labels), dtype=float)
 
 
 def added_groups(added: AddedTerms) -> dict[str, xr.Dataset]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from pfr_numpyro.estimators.features import Features, Preprocessed
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.regression_design import MIN_ROWS, Design, Response, plan_design
 from pfr_numpyro.estimators.regression_samples import Codes, Samples, gather_samples
@@ -31,6 +32,7 @@ class Training(NamedTuple):
     covariates: Float[np.ndarray, "sample c"]
     error_prior: ErrorPrior | None
     robust: bool
+    features: Features
 
     @property
     def ordinary(self) -> Float[np.ndarray, "ordinary predictor"]:
@@ -56,7 +58,8 @@ class Training(NamedTuple):
 
 
 def prepare_training(
-    table: Table,
+    features: Features,
+    rows: Preprocessed,
     response: Response,
     kind: ResponseKind,
     groups: Codes | None,
@@ -66,8 +69,10 @@ def prepare_training(
     robust: bool,
     nonlinear: bool = False,
 ) -> Training:
+    table = rows.table
     screened = fit_scaling(table.values).varies & ~is_covariate
     samples = gather_samples(table.values, response.values, groups, screened, robust, nonlinear)
+    samples = samples._replace(gross_cells=samples.gross_cells | rows.wild)
     y, labelled = samples.y, ~np.isnan(samples.y)
     if labelled.sum() < MIN_ROWS:
         raise ValueError(
@@ -88,6 +93,5 @@ def prepare_training(
     elif robust:
         # No likelihood can tell errors from this y's own tail, so only values far beyond it are left out.
         y = np.where(unexplained(gross, predictors, y), np.nan, y)
-    return Training(
-        table, samples, design, response._replace(values=y), predictors, covariates, error_prior, robust
-    )
+    response = response._replace(values=y)
+    return Training(table, samples, design, response, predictors, covariates, error_prior, robust, features)

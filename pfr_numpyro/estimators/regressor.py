@@ -28,6 +28,9 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
     robust
         True averages repeated rows, allows for gross errors in X and y, and guards predictions against wild
         cells: see ``training_outliers``. False, or the paper's prior, gives the plain normal model.
+    preprocess
+        Steps for each row, which are saved with the model, as in ``["snv", {"savgol": {"derivative": 1}}]``.
+        They are "snv", "msc", "savgol", "range", "log1p" and "clr". Results describe ``preprocessed(X)``.
     spectrum
         ``"auto"`` adds a ridge on a smoothed derivative where the columns form a spectrum. True declares
         that their order matters, and False that it does not.
@@ -38,6 +41,7 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         False keeps the columns' relative scales, as spectra often need.
     covariates
         Names or positions of columns that get a wide normal prior and stay out of the factor model.
+        Text or a categorical becomes a 0/1 column for each level but the first.
     sparse
         True gives loadings and effects point masses at zero, for variable selection.
     expected_direct_effects
@@ -55,8 +59,8 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
     Attributes
     ----------
     coef_, intercept_
-        Posterior means, in the units of X and y. A constant column's coefficient is zero. With
-        ``nonlinear`` they are the linear part only, and ``predict`` gives the whole.
+        Posterior means, in the units of ``preprocessed(X)`` and y. A constant column's coefficient is
+        zero. With ``nonlinear`` they are the linear part only, and ``predict`` gives the whole.
     n_factors_
         The number of factors used.
     spectrum_

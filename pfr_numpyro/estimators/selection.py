@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.errors import ConvergenceWarning
-from pfr_numpyro.estimators.base import BayesianEstimator
+from pfr_numpyro.estimators.feature_mixin import FeatureMixin
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_design import Design, listed_columns
 from pfr_numpyro.regression.sparse.selection import (
@@ -23,7 +23,7 @@ from pfr_numpyro.regression.sparse.selection import (
 )
 
 
-class SelectionMixin(BayesianEstimator):
+class SelectionMixin(FeatureMixin):
     """Covariates are always included, and constant columns never. Neither is ever selected."""
 
     _design: Design
@@ -46,7 +46,7 @@ class SelectionMixin(BayesianEstimator):
         if not positions:
             raise ValueError("features must name at least one column.")
         design = self._design
-        chosen = np.isin(np.arange(self.n_features_in_), positions)
+        chosen = np.isin(np.arange(len(self._labels)), positions)
         combine = np.any if how == "any" else np.all
         sampled = combine(included[..., chosen[design.is_predictor]], axis=-1)
         fixed = combine(design.is_covariate[chosen & ~design.is_predictor])
@@ -57,6 +57,7 @@ class SelectionMixin(BayesianEstimator):
 
         Near-copies are selected together and count once. ``group`` names the one that leads them,
         ``group_inclusion`` is the probability of at least one, and ``fdr`` is for the list down to there.
+        ``min_correlation`` is the least absolute correlation between two members in the training rows.
         """
         included = self._indicators(direct)
         if not (isinstance(fdr, Real) and 0 < fdr < 1):
@@ -68,19 +69,23 @@ class SelectionMixin(BayesianEstimator):
         rank = pd.Index(chosen).get_indexer(group_of)
         rows = np.flatnonzero(rank >= 0)
         rows = rows[np.lexsort([-own[rows], rank[rows]])]
-        labels = self._labels[self._design.is_predictor]
+        labels, name = self._labels[self._design.is_predictor], f"{'direct_' * bool(direct)}min_correlation"
+        # Files before format 3 do not have it.
+        unknown = np.where(np.bincount(group_of)[group_of] > 1, np.nan, 1)
+        purity = self._selection[name].values if name in self._selection else unknown
         columns = {
             "group": labels.to_flat_index()[leaders[rows]],
             "inclusion": own[rows],
             "group_inclusion": shared[rows],
             "fdr": running[rank[rows]],
+            "min_correlation": purity[rows],
         }
         return pd.DataFrame(columns, index=labels[rows])
 
     def factor_membership(self) -> pd.DataFrame:
         """The probability that each column loads on each of ``transform``'s factors."""
         sampled = self._selection["membership"].values
-        membership = np.zeros((self.n_features_in_, sampled.shape[1]))
+        membership = np.zeros((len(self._labels), sampled.shape[1]))
         membership[self._design.is_predictor] = sampled
         return pd.DataFrame(membership, index=self._labels, columns=self.get_feature_names_out())
 
@@ -102,7 +107,7 @@ class SelectionMixin(BayesianEstimator):
         R-hat says nothing of an indicator that never moves.
         """
         columns: dict[str, np.ndarray] = {}
-        disagree = np.zeros(self.n_features_in_, bool)
+        disagree = np.zeros(len(self._labels), bool)
         for name, direct in (("inclusion", False), ("direct_inclusion", True)):
             low, high = map(self._by_feature, chain_range(self._indicators(direct)))
             columns |= {f"{name}_min": low, f"{name}_max": high}

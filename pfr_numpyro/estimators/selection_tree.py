@@ -12,6 +12,7 @@ from pfr_numpyro.regression.sparse.selection import (
     LabelledFactors,
     factors_in_use,
     label_factors,
+    least_correlations,
     near_copy_groups,
 )
 from pfr_numpyro.run.runner import Run
@@ -33,10 +34,16 @@ def selection_group(
     indicators = {name: run.draws[name] for name in INDICATORS}
     order = np.lexsort([-values.sum(axis=(0, 1)) for values in indicators.values()])
     effects = y_scale * factors.theta.reshape(*run.snapshots["theta"].shape[:2], len(factors.loadings))
+    leaders = near_copy_groups(X, order)
+    purity = {
+        name.replace("included", "min_correlation"): ("predictor", least_correlations(X, values, leaders))
+        for name, values in indicators.items()
+    }
     return xr.Dataset(
         {name: ((*DRAW, "predictor"), values) for name, values in indicators.items()}
         | {
-            "leader": ("predictor", near_copy_groups(X, order)),
+            "leader": ("predictor", leaders),
+            **purity,
             "membership": (("predictor", "factor"), factors.membership.T),
             "factor_effect": ((*SNAPSHOT, "factor"), effects),
         },

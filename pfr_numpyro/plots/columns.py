@@ -56,11 +56,12 @@ def feature_axis(model: Fitted, wavelengths: Any = None) -> FeatureAxis:
     labels = model._labels.to_flat_index()[positions]
     if wavelengths is not None:
         x = np.asarray(wavelengths, float)
-        if x.shape != (model.n_features_in_,) or not np.isfinite(x[positions]).all():
+        sources = positions if isinstance(model, FactorCovariance) else model._features.sources[positions]
+        if x.shape != (model.n_features_in_,) or not np.isfinite(x[sources]).all():
             raise ValueError(
                 f"wavelengths must hold a number for each of the {model.n_features_in_} columns."
             )
-        return FeatureAxis(positions, labels, x[positions], _axis_name(wavelengths, "wavelength"))
+        return FeatureAxis(positions, labels, x[sources], _axis_name(wavelengths, "wavelength"))
     x = pd.to_numeric(labels.astype(str), errors="coerce").to_numpy(float)
     if len(x) > MOST_TICKS and _evenly_spaced(x) and not np.array_equal(x, positions):
         return FeatureAxis(positions, labels, x, _axis_name(labels, "column"))

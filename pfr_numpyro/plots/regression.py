@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pfr_numpyro.estimators.bands import band_table
 from pfr_numpyro.estimators.classifier import PartialFactorClassifier
 from pfr_numpyro.estimators.display import is_nonlinear
 from pfr_numpyro.estimators.inputs import name_some
@@ -33,6 +34,10 @@ from pfr_numpyro.plots.structure import require_fitted
 from pfr_numpyro.run.diagnostics import describe
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
+BAND_STYLES = {
+    True: ("band with a positive sum", "tab:orange"),
+    False: ("band with a negative sum", "tab:purple"),
+}
 
 type Values = Float[np.ndarray, " point"]
 type Mask = Bool[np.ndarray, " point"]
@@ -44,12 +49,15 @@ def coefficients(
     prob: float = 0.9,
     standardized: bool = False,
     wavelengths: Any = None,
+    bands: Any = None,
     ax: Axes | None = None,
 ) -> Figure:
     """The predictors' mean coefficients and central intervals: for spectra, a curve in a band.
 
     ``standardized`` multiplies each by its column's scale in the fit, so that columns in different units
     can be compared. Red marks an interval that excludes zero. Of a nonlinear fit this is the linear part.
+    Along a spectrum, shading marks the bands whose sum excludes zero: those that ``band_effects`` finds, or
+    those among ``bands``.
     """
     require_fitted(model, regression=True)
     columns = feature_axis(model, wavelengths)
@@ -69,6 +77,8 @@ def coefficients(
         ax.plot(x, curve, color=MAIN, linewidth=1.2)
         style = scatter_style(2 * len(mean))
         ax.scatter(columns.x[excludes_zero], mean[excludes_zero], color=ACCENT, zorder=3, **style)
+    if bands is not None or columns.spectral_name is not None or model.spectrum_:
+        _shade_bands(ax, model, columns, bands, prob)
     ax.set_ylabel("standardised coefficient" if standardized else "coefficient")
     ax.set_title(f"Coefficients{' of the linear part' * is_nonlinear(model)}, with {percent(prob)} intervals")
     return figure
@@ -149,6 +159,22 @@ def _class_probabilities(
     brier = np.mean((probability - second) ** 2)
     ax.set_title(f"{(~wrong).sum():,} of {len(wrong):,} right; Brier score {brier:.3f}")
     return figure
+
+
+def _shade_bands(
+    ax: Axes, model: PartialFactorEstimator, columns: FeatureAxis, bands: Any, prob: float
+) -> None:
+    found, ends = model._bands(bands, prob)
+    effects = band_table(model.idata_["posterior"].dataset["beta"], found, ends, prob)
+    margin, handles = np.median(np.abs(np.diff(columns.x))) / 2 if len(columns.x) > 1 else 0.5, {}
+    for band, lower, upper in zip(found, effects["lower"], effects["upper"], strict=True):
+        if lower > 0 or upper < 0:
+            x = columns.x[np.searchsorted(columns.positions, band)]
+            name, color = BAND_STYLES[bool(lower > 0)]
+            style = {"color": color, "alpha": 0.18, "linewidth": 0, "zorder": 0}
+            handles[name] = ax.axvspan(x.min() - margin, x.max() + margin, **style)
+    if handles:
+        ax.legend(handles.values(), handles, fontsize="small", frameon=False)
 
 
 def _intervals(ax: Axes, x: Values, point: Values, lower: Values, upper: Values, marked: Mask) -> None:

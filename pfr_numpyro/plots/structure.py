@@ -50,8 +50,7 @@ def mean_factor_model(model: Fitted) -> FactorModel:
 
 def factor_correlations(model: Fitted) -> Float[np.ndarray, "k p"]:
     """The correlation of each factor with each column: its loading, in the column's standard deviations."""
-    mean = mean_factor_model(model)
-    return mean.loadings / np.sqrt((mean.loadings**2).sum(axis=0) + mean.noise_variance)
+    return mean_factor_model(model).factor_correlations
 
 
 def explained_share_draws(model: Fitted) -> Float[np.ndarray, "chain draw k"]:

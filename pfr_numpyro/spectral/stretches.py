@@ -35,7 +35,7 @@ def find_stretches(
     if p >= FEWEST_COLUMNS:
         Z, spread, coded = _scores(X[:: -(-len(X) // MOST_ROWS)].astype(float))
         joins, starts, stops = _seams(Z)
-        joins |= _unit_changes(np.log(spread)) | (False if axis is None else _gaps(axis))
+        joins |= _unit_changes(np.log(spread)) | (False if axis is None else axis_breaks(axis))
 
         def is_spectrum(start: int, stop: int) -> bool:
             return stop - start >= FEWEST_COLUMNS and _is_smooth(Z[:, start:stop], coded[start:stop])
@@ -124,7 +124,7 @@ def _unit_changes(logs: Float[np.ndarray, " p"]) -> Bool[np.ndarray, " p-1"]:
     return np.minimum(steps, lasting) > np.maximum(np.log(UNIT_JUMP), UNIT_JUMP * steady)
 
 
-def _gaps(axis: Float[np.ndarray, " p"]) -> Bool[np.ndarray, " p-1"]:
+def axis_breaks(axis: Float[np.ndarray, " p"]) -> Bool[np.ndarray, " p-1"]:
     """Where the labels leap, turn back or cease to be numbers. Rounded labels may repeat."""
     known = np.isfinite(axis)
     gaps, steps = known[1:] != known[:-1], np.diff(np.where(known, axis, np.nan))

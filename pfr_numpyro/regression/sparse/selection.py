@@ -18,21 +18,35 @@ LEADERS_AT_ONCE = 64
 MATCHING_PASSES = 3
 
 
+class _Columns(NamedTuple):
+    """Centred columns with zero for each gap, their squares, and a mask as numbers."""
+
+    values: Float[np.ndarray, "n p"]
+    squares: Float[np.ndarray, "n p"]
+    observed: Float[np.ndarray, "n p"]
+
+    @classmethod
+    def of(cls, X: Float[np.ndarray, "n p"]) -> "_Columns":
+        return cls(values := centered(X), values**2, 1.0 * ~np.isnan(X))
+
+    def squared_correlations(self, block: Int[np.ndarray, " block"]) -> Float[np.ndarray, "block p"]:
+        """NaN for a pair that shares under half of the first's rows, since a few correlate by chance."""
+        values, squares, observed = self
+        norms = (squares[:, block].T @ observed) * (observed[:, block].T @ squares)
+        enough = 2 * observed[:, block].T @ observed >= observed[:, block].sum(0)[:, None]
+        return (values[:, block].T @ values) ** 2 / np.where(enough & (norms > 0), norms, np.nan)
+
+
 def near_copy_groups(X: Float[np.ndarray, "n p"], order: Int[np.ndarray, " m"]) -> Int[np.ndarray, " p"]:
     """Each column's leader: the first in ``order`` that it nearly copies, or else itself.
 
     Only the first ``MOST_LEADERS`` may lead, so the cost is linear in p. A pair of columns is compared on
     the rows where neither has a gap.
     """
-    values, observed = centered(X), 1.0 * ~np.isnan(X)
-    squares, leaders = values**2, np.full(X.shape[1], -1)
+    columns, leaders = _Columns.of(X), np.full(X.shape[1], -1)
     for start in range(0, min(len(order), MOST_LEADERS), LEADERS_AT_ONCE):
         block = order[start : start + LEADERS_AT_ONCE]
-        norms = (squares[:, block].T @ observed) * (observed[:, block].T @ squares)
-        close = (values[:, block].T @ values) ** 2 > NEAR_COPY_CORRELATION**2 * norms
-        # A few shared rows correlate by chance.
-        shared = observed[:, block].T @ observed
-        close &= 2 * shared >= observed[:, block].sum(0)[:, None]
+        close = columns.squared_correlations(block) > NEAR_COPY_CORRELATION**2
         for leader, copies in zip(block, close, strict=True):
             if leaders[leader] < 0:
                 leaders[copies & (leaders < 0)] = leader
@@ -56,6 +70,23 @@ def group_inclusion(
         leaders[members[~stays]] = members[~stays]
         probability[members[stays]] = draws[..., stays].any(-1).mean()
     return leaders, probability
+
+
+def least_correlations(
+    X: Float[np.ndarray, "n p"], included: Bool[np.ndarray, "chain draw p"], leaders: Int[np.ndarray, " p"]
+) -> Float[np.ndarray, " p"]:
+    """The least absolute correlation within each column's group, as ``group_inclusion`` leaves the groups.
+
+    It is 1 for a lone column, and NaN for a group that is too improbable to be selected.
+    """
+    leaders, probability = group_inclusion(included, leaders)
+    least = np.where(np.bincount(leaders)[leaders] > 1, np.nan, 1)
+    for leader in np.unique(leaders[np.isnan(least) & (probability > 0.5)]):
+        members = np.flatnonzero(leaders == leader)
+        columns = _Columns.of(X[:, members])
+        blocks = np.array_split(np.arange(len(members)), len(members) // LEADERS_AT_ONCE + 1)
+        least[members] = min(1, *(np.nanmin(columns.squared_correlations(block)) for block in blocks)) ** 0.5
+    return least
 
 
 def bayesian_selection(
