@@ -91,7 +91,8 @@ def test_a_band_has_the_posterior_of_its_sum(model):
 def test_the_plot_shades_the_bands_that_are_found(model):
     found = model.band_effects(prob=0.5)
     peak = found.loc[found["mean"].idxmax()]
-    assert peak.name[0] <= 1126 <= peak.name[1] and peak["lower"] > 0
+    # The analyte's peak stands at 1125.5, and is down to 2% of its height 16 to either side.
+    assert 1110 <= peak.name[0] <= peak.name[1] <= 1142 and peak["lower"] > 0
     (ax,) = plots.coefficients(model, prob=0.5).axes
     spans = [(patch.get_x() + 1, patch.get_x() + patch.get_width() - 1) for patch in ax.patches]
     assert spans == found.index.tolist()

@@ -131,8 +131,11 @@ def axis_breaks(axis: Float[np.ndarray, " p"]) -> Bool[np.ndarray, " p-1"]:
     if len(steps := steps[(moving := np.flatnonzero(np.abs(steps) > 0))]) > 1:
         usual = np.median(_sides(np.abs(steps), np.median(np.abs(steps))), axis=2).max(axis=0)
         gaps[moving[np.abs(steps) > GAP * usual]] = True
-        # Of the two steps at a turn, the join is the one that is less like its other neighbour.
         turns, changes = steps[1:] * steps[:-1] < 0, np.pad(np.abs(np.diff(steps)), 1)
+        # A label that repeats at a turn ends one run and starts the next.
+        pauses = turns & (np.diff(moving) > 1)
+        gaps[(moving[:-1] + moving[1:])[pauses] // 2], turns = True, turns & ~pauses
+        # Of the two steps at any other turn, the join is the one that is less like its other neighbour.
         gaps[moving[:-1][turns & (changes[:-2] >= changes[2:])]] = True
         gaps[moving[1:][turns & (changes[:-2] <= changes[2:])]] = True
     return gaps
