@@ -47,6 +47,8 @@ class TableFormat(Section):
     samples: Literal["rows", "columns"] = "rows"
     header: bool | None = None
     skip_rows: NonNegativeInt | list[PositiveInt] = 0
+    rows: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    feature_names: Label | None = None
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8-sig"
@@ -54,6 +56,15 @@ class TableFormat(Section):
     missing: Labels = Field(default=["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"])
     id: Label | None = None
     drop_samples: Labels = Field(default=[])
+    keep_samples: Labels = Field(default=[])
+
+    @model_validator(mode="after")
+    def _possible_layout(self) -> Self:
+        if self.rows and self.rows[0] >= self.rows[1]:
+            raise ValueError("rows gives the table's first line and then its last, as in rows = [2, 62]")
+        if self.feature_names is not None and (self.samples != "columns" or self.header is False):
+            raise ValueError('feature_names names a column in the header of a table with samples = "columns"')
+        return self
 
 
 class Data(TableFormat):

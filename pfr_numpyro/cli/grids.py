@@ -8,6 +8,8 @@ import re
 import statistics
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -16,6 +18,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
 from pfr_numpyro.cli.config import TableFormat
+from pfr_numpyro.cli.stacked import CELLS, refuse_stacked
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,8 @@ class Grid(NamedTuple):
 
 
 def _is_skipped(line: int, layout: TableFormat) -> bool:
+    if layout.rows and not layout.rows[0] <= line <= layout.rows[1]:
+        return True
     return line in layout.skip_rows if isinstance(layout.skip_rows, list) else line <= layout.skip_rows
 
 
@@ -55,10 +60,13 @@ def read_delimited(path: Path, layout: TableFormat) -> Grid:
     """CSV and TSV, gzipped or not."""
     try:
         with _open_text(path, layout) as file:
-            head = [line[:10_000] for line in itertools.islice(file, 200)]
+            wanted = (line for number, line in enumerate(file, 1) if not _is_skipped(number, layout))
+            head = [line[:10_000] for line in itertools.islice(wanted, 200)]
             file.seek(0)
             separator = layout.separator or _likeliest_separator(head)
-            return _rectangle(_records(file, separator, layout), path)._replace(separator=separator)
+            records = _records(file, separator, layout)
+        refuse_stacked({line: cells[:CELLS].tolist() for line, cells in records.items()}, layout, path)
+        return _rectangle(records, path)._replace(separator=separator)
     except UnicodeError as error:
         raise ValueError(
             f'{path} is not text in the encoding {layout.encoding}. Set data.encoding: "cp1252" for a CSV '
@@ -121,8 +129,9 @@ def _rectangle(records: dict[int, np.ndarray], path: Path) -> Grid:
     for row, (line, cells) in enumerate(records.items()):
         if used[line] > width or (used[line] and line > first and len(cells) < width):
             raise ValueError(
-                f"Line {line} of {path} has {len(cells)} cells, and most lines have {usual}. Mend it, list "
-                f"it in data.skip_rows, as in skip_rows = [{line}], or set data.separator."
+                f"Line {line} of {path} has {len(cells)} cells, and most lines have {usual}. If the table "
+                "ends above it, set data.rows to its first and last line. Otherwise mend it, list it in "
+                f"data.skip_rows, as in skip_rows = [{line}], or set data.separator."
             )
         text[row, : len(cells)] = cells[:width]
     return Grid(text, np.broadcast_to(np.nan, text.shape), np.array(list(records)))
@@ -130,18 +139,16 @@ def _rectangle(records: dict[int, np.ndarray], path: Path) -> Grid:
 
 def read_workbook(path: Path, layout: TableFormat) -> Grid:
     """One sheet of an xlsx file, with the values that its formulas last had."""
-    import openpyxl
-
-    try:
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} is not a readable xlsx workbook: {error}") from error
-    try:
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs record a size that leaves cells out.
-        rows = list(_choose_sheet(book.worksheets, layout.sheet, path).values)
-    finally:
-        book.close()
+    with _worksheets(path, formulas=False) as sheets:
+        sheet = _choose_sheet(sheets, layout.sheet, path)
+        rows, unsaved = [], set()
+        for line, cells in enumerate(sheet.iter_rows(), 1):
+            rows.append([cell.value for cell in cells])
+            # A formula that gave empty text has the type of text.
+            blank = (at for at, cell in enumerate(cells) if cell.value is None and cell.data_type == "n")
+            unsaved |= set() if _is_skipped(line, layout) else {(line, at + 1) for at in blank}
+    if unsaved:
+        _refuse_formulas(path, sheet.title, unsaved)
     shape = len(rows), max(map(len, rows), default=0)
     grid = Grid(np.zeros(shape, TEXT), np.full(shape, np.nan), np.arange(1, len(rows) + 1))
     for row, cells in enumerate(rows):
@@ -149,7 +156,35 @@ def read_workbook(path: Path, layout: TableFormat) -> Grid:
         grid.text[row, : len(cells)] = [
             "" if cell is None or _is_number(cell) else str(cell).strip() for cell in cells
         ]
-    return grid.select([not _is_skipped(line, layout) for line in grid.lines]) if rows else grid
+    grid = grid.select([not _is_skipped(line, layout) for line in grid.lines]) if rows else grid
+    starts = {int(line): grid.words(row, slice(CELLS)) for row, line in enumerate(grid.lines)}
+    refuse_stacked(starts, layout, path)
+    return grid
+
+
+@contextmanager
+def _worksheets(path: Path, formulas: bool) -> Iterator[list[Any]]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=not formulas)
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(f"{path} is not a readable xlsx workbook: {error}") from error
+    with closing(book):
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs record a size that leaves cells out.
+        yield book.worksheets
+
+
+def _refuse_formulas(path: Path, title: str, without_value: set[tuple[int, int]]) -> None:
+    with _worksheets(path, formulas=True) as sheets:
+        sheet = next(sheet for sheet in sheets if sheet.title == title)
+        for cell in itertools.chain.from_iterable(sheet.iter_rows()):
+            if cell.data_type == "f" and (cell.row, cell.column) in without_value:
+                raise ValueError(
+                    f"Cell {cell.coordinate} of {path} has a formula without a saved value. Open the "
+                    "workbook in a spreadsheet program and save it, which computes the values."
+                )
 
 
 def _is_number(cell: Any) -> bool:
@@ -161,7 +196,7 @@ def _choose_sheet(sheets: list[Any], title: str | None, path: Path) -> Any:
         return any(map(_is_number, itertools.chain(*itertools.islice(sheet.values, 50))))
 
     if title is not None:
-        found = [sheet for sheet in sheets if sheet.title.strip() == title]
+        found = [sheet for sheet in sheets if sheet.title.strip().casefold() == title.casefold()]
     else:
         found = sheets if len(sheets) == 1 else list(filter(has_numbers, sheets))
     if len(found) != 1:

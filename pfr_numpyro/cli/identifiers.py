@@ -1,11 +1,10 @@
-"""Which column names the samples, and which columns and rows only look like data."""
+"""Which column names the samples, and which columns only look like data."""
 
 import logging
-import re
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from pfr_numpyro.cli.config import TableFormat
 from pfr_numpyro.cli.numbers import FORMATTED_NUMBER, is_text
@@ -14,7 +13,6 @@ from pfr_numpyro.estimators.inputs import name_some
 
 log = logging.getLogger(__name__)
 
-SUMMARY_ROW = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
 MIN_ROWS_TO_JUDGE = 5
 
 
@@ -28,17 +26,12 @@ def identify(table: LabelledTable, layout: TableFormat, taken: set[str]) -> tupl
         ids = pd.Index([str(number + 1) for number in range(len(table.places))])
     else:
         ids = pd.Index(table.column(position), name=table.labels[position])
-    if unknown := [sample for sample in layout.drop_samples if sample not in ids]:
-        raise ValueError(f"data.drop_samples: no sample has the id {name_some(unknown)}.")
+    for key in ("drop_samples", "keep_samples"):
+        if unknown := [sample for sample in getattr(layout, key) if sample not in ids]:
+            raise ValueError(f"data.{key}: no sample has the id {name_some(unknown)}.")
     if layout.drop_samples:
         dropped = ids.isin(layout.drop_samples)
         table, ids = table.without(dropped), ids[~dropped]
-    for word, place in zip(ids[-3:], table.places[-3:], strict=True):
-        if SUMMARY_ROW.fullmatch(word):
-            raise ValueError(
-                f"{word!r} in {place} looks like a summary of the samples. List it in data.drop_samples "
-                "or, if it is a sample, rename it."
-            )
     return table, ids
 
 
@@ -68,27 +61,27 @@ def _id_column(table: LabelledTable, layout: TableFormat, taken: set[str]) -> in
     return None
 
 
-def suspect_ids(values: Float[np.ndarray, "n p"], labels: list[str], first: str) -> list[str]:
-    """Columns of whole numbers that are named as ids are, that count the rows, or that lead the table."""
+def suspect_ids(
+    values: Float[np.ndarray, "n p"], text: Shaped[np.ndarray, "_ p"], labels: list[str], first: str
+) -> list[str]:
+    """Columns of whole numbers that are named or padded as ids are, count the rows, or lead the table.
+
+    ``text`` has some rows as they were written.
+    """
     whole = ((values == np.round(values)) | np.isnan(values)).all(axis=0) & ~np.isnan(values).all(axis=0)
     suspect = np.array([bool(ID_LABEL.fullmatch(label)) for label in labels])
+    padded = (np.strings.startswith(text, "0") & np.strings.isdigit(text) & (text != "0")).any(axis=0)
+    suspect |= padded & (2 * padded.sum() <= len(labels) + 1)  # Fixed-width exports pad every number.
     if len(values) >= MIN_ROWS_TO_JUDGE:
         steps = np.diff(values, axis=0)
         suspect |= (steps == 1).all(axis=0) | (steps == -1).all(axis=0)
-        if labels[0] == first and len(np.unique(values[:, 0])) == len(values):
+        levels, counts = np.unique(values[:, 0], return_counts=True)
+        integers_are_rare = whole.mean() <= 0.5
+        if labels[0] == first and len(levels) == len(values):
             increasing, narrow_range = (steps[:, 0] > 0).all(), np.ptp(values[:, 0]) < 2 * len(values)
-            integers_are_rare = whole.mean() <= 0.5
             suspect[0] |= increasing or narrow_range or integers_are_rare
+        elif labels[0] == first and len(levels) >= MIN_ROWS_TO_JUDGE and integers_are_rare:
+            # Replicates come together, or equally often. So do the few settings of an experiment.
+            replicated = np.count_nonzero(steps[:, 0]) < len(levels) or np.ptp(counts) == 0
+            suspect[0] |= replicated and (np.ptp(levels) < len(levels) or 5 * len(levels) >= len(values))
     return [label for label, found in zip(labels, suspect & whole, strict=True) if found]
-
-
-def refuse_total(values: Float[np.ndarray, "n p"], place: str) -> None:
-    """Refuse a last row that is the sum of those above it."""
-    sums = np.nansum(values[:-1], axis=0)
-    informative = ~np.isnan(values[-1]) & (np.count_nonzero(np.nan_to_num(values[:-1]), axis=0) > 1)
-    matches = np.isclose(values[-1], sums, rtol=1e-3, atol=0)[informative]
-    if len(values) >= MIN_ROWS_TO_JUDGE and matches.sum() >= max(2, 0.8 * len(matches)):
-        raise ValueError(
-            f"The last sample, in {place}, is the sum of the others. Leave it out with data.skip_rows or "
-            "data.drop_samples."
-        )

@@ -114,12 +114,17 @@ def _refuse_text(
         remedy = (
             "Write numbers plainly, without brackets or units. If it is a label, see data.id and data.drop."
         )
-    elif is_text(others, layout):
-        remedy = f"Name the text columns ({name_some(labels)}) in data.id, data.drop or data.covariates."
-    elif len(bad) > max(1, len(columns) / 2):
+    elif len(bad) > max(1, len(columns) / 2) and layout.samples == "columns":
+        remedy = "If this column describes the features, name it in data.feature_names or data.drop_samples."
+    elif len(bad) > max(1, len(columns) / 2) and not is_text(others[-1:], layout):
         remedy = (
-            "If this is a row of units or a second header, list its number in data.skip_rows, as in "
-            "skip_rows = [2], or its id in data.drop_samples."
+            "If another table starts here, set data.rows to the first and last line of one table. If it is a "
+            "row of units, list its number in data.skip_rows, as in skip_rows = [2]."
+        )
+    elif is_text(others, layout):
+        remedy = (
+            f"Name the text columns ({name_some(labels)}) in data.id, data.drop or data.covariates or, "
+            "if the word marks a gap, add it to data.missing."
         )
     else:
         remedy = "Mend the cell or, if it marks a gap, add it to data.missing."

@@ -9,10 +9,11 @@ import pandas as pd
 
 from pfr_numpyro.cli.config import Prediction, TableFormat, clean_label
 from pfr_numpyro.cli.config_file import apply_overrides, validate
-from pfr_numpyro.cli.identifiers import identify, output_index, refuse_total
+from pfr_numpyro.cli.identifiers import identify, output_index
 from pfr_numpyro.cli.models import model_of
 from pfr_numpyro.cli.numbers import read_numbers
 from pfr_numpyro.cli.samples import indicators, log_gaps, read_covariates
+from pfr_numpyro.cli.stray_rows import refuse_stray_rows
 from pfr_numpyro.cli.tables import LabelledTable, read_file
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.loading import load
@@ -30,13 +31,16 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
         raise ValueError(str(error)) from error
     saved = json.loads(estimator.idata_.attrs.get(TABLE_ATTRIBUTE, '{"layout": {}, "levels": {}}'))
     fitted_id = saved["layout"].pop("id", None)
+    if overrides.get("data.samples") == "rows":
+        saved["layout"].pop("feature_names", None)
     settings = {"data": saved["layout"]}
     apply_overrides(settings, overrides)
     options = validate(Prediction, settings, "--set")
     layout, fitted = options.data, estimator._columns
     labels = [] if fitted is None else [clean_label(str(label)) for label in fitted]
 
-    table = read_file(table_file, layout, [*labels, layout.id or fitted_id or ""])
+    named = [*labels, *saved["levels"], layout.id or fitted_id or ""]
+    table = read_file(table_file, layout, named, drops_unnamed=fitted is not None).respelled(named)
     if layout.id is None and not table.first_is_id and fitted_id in table.labels:
         layout = layout.model_copy(update={"id": fitted_id})
     table, ids = identify(table, layout, {*labels, *saved["levels"]})
@@ -44,7 +48,7 @@ def predict(model_file: Path, table_file: Path, overrides: dict[str, Any]) -> pd
         X = _by_position(table, ids.name, layout)
     else:
         X = _by_label(table, labels, saved["levels"], ids.name, layout).set_axis(fitted, axis=1)
-    refuse_total(X.to_numpy(), table.places[-1])
+    refuse_stray_rows(X.to_numpy(), ids, table.places, layout, axes=False)
     log_gaps(X)
     found = model_of(estimator, options.report).description(estimator, X.set_axis(output_index(ids, layout)))
     if "outlier" in found and (unlike := found["outlier"]).any():

@@ -172,7 +172,7 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], dict[str,
 def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
     X, data = plan.samples.X, plan.config.data
     estimator = fit_rows(plan.estimator, plan.samples, y)
-    layout = data.model_dump(include={"samples", "missing"}) | {"id": plan.samples.id_label}
+    layout = data.model_dump(include={"samples", "missing", "feature_names"}) | {"id": plan.samples.id_label}
     estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout, "levels": plan.samples.levels})
     estimator.save(out / "model.nc")
     described = plan.model.description(estimator, X)

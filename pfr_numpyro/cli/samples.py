@@ -1,9 +1,9 @@
 """A table's columns in the roles that a config gives them."""
 
-import fnmatch
 import hashlib
 import json
 import logging
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,12 @@ import pandas as pd
 from jaxtyping import Int
 
 from pfr_numpyro.cli.config import Config, TableFormat
+from pfr_numpyro.cli.gap_codes import refuse_gap_codes
 from pfr_numpyro.cli.grids import frame_grid
-from pfr_numpyro.cli.identifiers import identify, output_index, refuse_total, suspect_ids
+from pfr_numpyro.cli.identifiers import identify, output_index, suspect_ids
 from pfr_numpyro.cli.numbers import decimal_mark, is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
+from pfr_numpyro.cli.stray_rows import refuse_stray_rows
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
 from pfr_numpyro.estimators.inputs import name_some
 
@@ -53,21 +55,26 @@ def read_samples(config: Config) -> Samples:
     data = config.data
     roles = _roles(config)
     unused: list[str] = []
+    named = [*roles, data.id or "", config.groups or ""]
     if data.path is not None:
-        table = read_file(data.path, data, [*roles, data.id or "", config.groups or ""])
+        table = read_file(data.path, data, named, "" in (*data.drop, *data.drop_samples))
     else:
         frame, unused = packaged_table(str(data.dataset))
         table = label_grid(frame_grid(frame), data, header=True)
+    matches = _matching(table, data.drop, "data.drop"), _matching(table, data.keep, "data.keep")
+    table = table.respelled(named)
+    dropped, kept = ({table.labels[at] for at in found} for found in matches)
     positions = {label: table.position(label, key) for label, key in roles.items()}
-    dropped = _matching(table, data.drop, "data.drop")
-    kept = _matching(table, data.keep, "data.keep")
-    table, ids = identify(table, data, {*roles, *data.keep})
+    # A pattern in keep, such as "*", does not claim the id.
+    in_full = set(map(str.casefold, data.keep))
+    claimed = {label for label in kept if label.casefold() in in_full}
+    table, ids = identify(table, data, {*roles, *claimed})
     if config.groups is not None:
         positions[config.groups] = table.position(
             config.groups, "data.groups" if data.groups else "evaluation.groups"
         )
     has_role = {*positions, ids.name}
-    if table.first_is_id and table.labels[0] not in data.keep:
+    if table.first_is_id and table.labels[0] not in claimed:
         dropped.add(table.labels[0])
     if left_out := [label for label in table.labels if label in dropped and label not in has_role]:
         log.info("Dropping %s.", name_some(left_out))
@@ -86,6 +93,7 @@ def read_samples(config: Config) -> Samples:
     data = data.model_copy(update={"decimal": decimal_mark(table, numeric, data)})
 
     X = _predictors(table, predictors, kept, data)
+    refuse_stray_rows(X.to_numpy(), ids, table.places, data, axes=True)
     covariates = read_covariates(table, data.covariates, levels, data)
     if clashes := [label for label in covariates if label in X]:
         raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
@@ -98,6 +106,8 @@ def read_samples(config: Config) -> Samples:
         responses[name] = y.set_axis(ids)
     groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
     X = pd.concat([X, covariates], axis=1).set_axis(ids)
+    measured = X if classifies else pd.concat([X, *responses.values()], axis=1)
+    refuse_gap_codes(measured.to_numpy(), list(measured.columns), kept)
     log.info("Read %d samples of %d features.", *X.shape)
     log_gaps(X)
     if groups is None and ids.has_duplicates:
@@ -142,13 +152,15 @@ def _roles(config: Config) -> dict[str, str]:
     return roles
 
 
-def _matching(table: LabelledTable, patterns: list[str], key: str) -> set[str]:
-    """The labels that are listed, or that fit a listed pattern with * or ?. Each entry must match."""
+def _matching(table: LabelledTable, patterns: list[str], key: str) -> list[int]:
+    """Where the labels stand that are listed, or fit a listed pattern with * or ?. Each entry must match."""
     labels, found = set(table.labels), set()
     for pattern in patterns:
-        matches = [pattern] if pattern in labels else fnmatch.filter(labels, pattern)
+        matches = [pattern] if pattern in labels else [each for each in labels if fnmatchcase(each, pattern)]
+        if not matches and {"*", "?"} & set(pattern):
+            matches = [each for each in labels if fnmatchcase(each.casefold(), pattern.casefold())]
         found.update(matches or [table.labels[table.position(pattern, key)]])
-    return found
+    return [at for at, label in enumerate(table.labels) if label in found]
 
 
 def _predictors(
@@ -161,12 +173,12 @@ def _predictors(
         raise ValueError('A column of the table has no name. Name it, or set data.drop = [""].')
     table.refuse_repeats(labels)
     values = read_numbers(table, columns, layout)
-    if suspects := [label for label in suspect_ids(values, labels, table.labels[0]) if label not in kept]:
+    suspects = suspect_ids(values, table.cells.text[:50, columns], labels, table.labels[0])
+    if suspects := [label for label in suspects if label not in kept]:
         raise ValueError(
             f"The column {name_some(suspects)} looks like an id, and would be a predictor. Name it in "
             "data.id or data.drop or, if it is a predictor, in data.keep."
         )
-    refuse_total(values, table.places[-1])
     return pd.DataFrame(values, columns=labels, copy=False)
 
 
