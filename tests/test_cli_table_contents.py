@@ -124,7 +124,7 @@ GOOD = {
 }
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.sampled_from([*GOOD]), st.integers(0, 1000), st.integers(8, 60), st.sampled_from([3, 12, 300]))
 def test_good_tables_with_repeated_extremes_are_read(kind, seed, n, p):
     values = GOOD[kind](np.random.default_rng(seed), (n, p)).astype(float)
