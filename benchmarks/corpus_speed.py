@@ -38,7 +38,8 @@ def disagreement(first, second, X):
     if isinstance(first, PartialFactorClassifier):
         differences = first.predict_proba(X) - second.predict_proba(X)
     else:
-        differences = (first.predict(X) - second.predict(X)) / first.predict_draws(X).std(axis=0)
+        mean, sd = first.predict(X, return_std=True)
+        differences = (mean - second.predict(X)) / sd
     return np.sqrt(np.mean(differences**2))
 
 
