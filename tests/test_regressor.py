@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorRegressor, SamplingError, datasets
+from pfr_numpyro.regression.mixture import TOLERANCE
 from pfr_numpyro.regression.paper import PaperFactorEffects
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import TermState
@@ -66,7 +67,7 @@ def test_predictions_are_those_of_the_draws(fitted):
     np.testing.assert_allclose(mean, draws.mean(axis=(0, 1)))
     np.testing.assert_allclose(std**2, draws.var(axis=(0, 1)) + np.mean(sds**2))
     upper = fitted.predict_interval(X_new[:5], prob=0.5)[:, 1]
-    np.testing.assert_allclose(stats.norm.cdf(upper, draws, sds).mean(axis=(0, 1)), 0.75)
+    np.testing.assert_allclose(stats.norm.cdf(upper, draws, sds).mean(axis=(0, 1)), 0.75, atol=TOLERANCE / 4)
 
 
 def log_likelihood(model):
@@ -150,11 +151,11 @@ def test_a_short_run_warns_with_a_remedy():
         PartialFactorRegressor(num_warmup=0, num_samples=12, random_state=0).fit(X, y)
 
 
-def test_unconverged_chains_run_on_unless_thinning_is_given():
-    settings = {"num_warmup": 0, "num_samples": 250, "random_state": 0}
+def test_a_given_length_is_kept_although_the_chains_have_not_converged():
     with pytest.warns(ConvergenceWarning):
-        PartialFactorRegressor(thinning=1, **settings).fit(X, X["x2"])
-    assert PartialFactorRegressor(**settings).fit(X, X["x2"]).idata_["diagnostics"].attrs["thinning"] > 1
+        model = PartialFactorRegressor(num_warmup=0, num_samples=50, random_state=0).fit(X, X["x2"])
+    assert model.idata_.posterior.sizes["draw"] == 50
+    assert model.idata_["diagnostics"].attrs["thinning"] == 1
 
 
 def test_a_non_finite_chain_raises(monkeypatch):
