@@ -136,11 +136,12 @@ def predict(
         Path | None, typer.Option("--output", "-o", help="A CSV file to write, in place of standard output.")
     ] = None,
     assignments: TableAssignments = None,
+    scores: Annotated[bool, typer.Option("--scores", help="Add each sample's factor scores.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output file.")] = False,
 ) -> None:
     """Apply a saved model to a new table.
 
-    Columns are matched by name. Each sample gets its prediction, its distances and its factor scores.
+    Columns are matched by name. Each sample gets its prediction, its interval and an outlier flag.
     """
     with _reporting():
         from pfr_numpyro.cli.config_file import parse_assignments
@@ -151,7 +152,7 @@ def predict(
         from pfr_numpyro.cli.outputs import csv_text, write_table
         from pfr_numpyro.cli.predict import predict as predict_table
 
-        predictions = predict_table(model, table, overrides)
+        predictions = predict_table(model, table, overrides, scores)
         if output is None:
             typer.echo(csv_text(predictions).encode(), nl=False)
         else:

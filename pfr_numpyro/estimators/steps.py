@@ -75,22 +75,23 @@ STEPS: dict[str, type[Step]] = {
 EXAMPLE = '["snv", {"savgol": {"window": 15, "derivative": 1}}, {"range": [1100, 2400]}]'
 
 
-def read_steps(preprocess: Any) -> list[Step]:
+def read_steps(preprocess: Any, example: str = EXAMPLE) -> list[Step]:
+    """An error shows the ``example``, which is in the syntax that its reader writes."""
     try:
         # The setting is saved as JSON, so what that cannot hold is refused before the fit.
         entries = [] if preprocess is None else json.loads(json.dumps(preprocess, default=np.generic.item))
     except TypeError:
         entries = None
     if not isinstance(entries, list):
-        raise ValueError(f"preprocess must be a list of named steps, such as {EXAMPLE}, not {preprocess!r}.")
-    return [_read_step(entry) for entry in entries]
+        raise ValueError(f"preprocess must be a list of named steps, such as {example}, not {preprocess!r}.")
+    return [_read_step(entry, example) for entry in entries]
 
 
-def _read_step(entry: Any) -> Step:
+def _read_step(entry: Any, example: str) -> Step:
     name, options = next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else (entry, {})
     if not (isinstance(name, str) and name in STEPS):
         raise ValueError(
-            f"preprocess has no step {name!r}. The steps are {', '.join(STEPS)}, written as in {EXAMPLE}."
+            f"preprocess has no step {name!r}. The steps are {', '.join(STEPS)}, written as in {example}."
         )
     if STEPS[name] is Range:
         several = isinstance(options, list) and options and all(isinstance(each, list) for each in options)
