@@ -133,6 +133,16 @@ def test_good_tables_with_repeated_extremes_are_read(kind, seed, n, p):
     assert refuse_stray_rows(values, ids, [*ids], TableFormat(), axes=True) is None
 
 
+@pytest.mark.parametrize("pseudocount", [0.25, 1e-6])
+def test_the_logarithm_of_a_zero_count_is_no_gap_code(pseudocount):
+    counts = GOOD["counts"](np.random.default_rng(0), (60, 30))
+    logs = np.log2(1e6 * counts / counts.sum(axis=1, keepdims=True) + pseudocount).round(3)
+    labels = [*map(str, range(30))]
+    assert refuse_gap_codes(logs, labels, set()) is None
+    with pytest.raises(ValueError, match="-9 stands"):
+        refuse_gap_codes(np.where(counts, logs, -9), labels, set())
+
+
 @pytest.mark.parametrize("vials", ["{:03}".format, str, lambda number: 7 * number + 1000])
 def test_ids_that_repeat_are_no_predictor(tmp_path, vials):
     table = TABLE.set_axis(pd.Index([str(vials(1 + row // 2)) for row in range(24)], name="vial"))

@@ -10,6 +10,7 @@ from pfr_numpyro.estimators.inputs import name_some
 NINES = [(10**digits - 1) / 10**decimals for digits in range(1, 13) for decimals in range(digits)]
 MANY_LEVELS = 10
 BLOCK = 2000
+LEAST_LOGARITHM = -50
 
 
 def refuse_gap_codes(values: Float[np.ndarray, "n p"], labels: list[str], kept: set[str]) -> None:
@@ -20,8 +21,10 @@ def refuse_gap_codes(values: Float[np.ndarray, "n p"], labels: list[str], kept: 
             for at in np.flatnonzero(~np.isnan(ends)):
                 if labels[start + at] not in kept:
                     columns_of[float(ends[at])].append(start + at)
-    extremes = (np.nanmin(values), np.nanmax(values)) if columns_of else ()
+    extremes = (np.nanmin(values), np.nanmax(values)) if columns_of else (np.nan,)
     for code, columns in columns_of.items():
+        if code == extremes[0] and _is_log_of_zero(code, values):
+            continue
         counts = (values[:, columns] == code).sum(axis=0)
         # Among thousands of long-tailed columns, some share their greatest value by chance.
         repeats = counts.max() > 1 or (len(columns) > 1 and (abs(code) in NINES or code in extremes))
@@ -33,6 +36,14 @@ def refuse_gap_codes(values: Float[np.ndarray, "n p"], labels: list[str], kept: 
                 f'gap, add it to data.missing, as in missing = [{written}, "NA"]. If it is a measurement, '
                 "list its columns in data.keep."
             )
+
+
+def _is_log_of_zero(least: float, values: Float[np.ndarray, "n p"]) -> bool:
+    """A pseudocount's logarithm has digits that nobody would type, or fills much of most columns."""
+    if not LEAST_LOGARITHM < least < 0 or -least in NINES:
+        return False
+    found = values == least
+    return least != round(least, 2) or (found.mean() > 0.1 and found.any(axis=0).mean() > 0.5)
 
 
 def _far_ends(values: Float[np.ndarray, "n p"], sign: int) -> Float[np.ndarray, " p"]:
