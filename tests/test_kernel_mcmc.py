@@ -13,12 +13,14 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from numpyro.infer import MCMC, Predictive
+from numpyro.infer.util import log_density
 
 from pfr_numpyro import GibbsWithinHMC, models
 from tests.kernel_support import factor_data, quick_compilation, run, with_gaps  # noqa: F401
 
 X, y = factor_data()
 BATCH = np.arange(len(y)) % 2
+GAPPED = with_gaps(X, (0, 1), (3, 4)), with_gaps(y + 3 * BATCH, 2)
 
 
 def shifted(X, y=None):
@@ -30,8 +32,17 @@ def shifted(X, y=None):
 @pytest.fixture(scope="module")
 def vectorized():
     """In float32, with gaps, a NUTS step and thinning."""
-    data = with_gaps(X, (0, 1), (3, 4)), with_gaps(y + 3 * BATCH, 2)
-    return run(shifted, *data, draws=400, thinning=2, num_chains=2, chain_method="vectorized")
+    mcmc = MCMC(
+        GibbsWithinHMC(shifted),
+        num_warmup=100,
+        num_samples=400,
+        thinning=2,
+        num_chains=2,
+        chain_method="vectorized",
+        progress_bar=False,
+    )
+    mcmc.run(jax.random.key(0), *GAPPED, extra_fields=("potential_energy",))
+    return mcmc
 
 
 def test_vectorized_chains_differ_and_recover_the_truth(vectorized):
@@ -51,6 +62,12 @@ def test_nuts_adapts_and_counts_divergences(vectorized):
     observed = handlers.condition(partial(models.horseshoe, "b", 3), {"b": np.ones(3)})
     wild = GibbsWithinHMC(observed, step_size=1e4, adapt_step_size=False)
     assert run(wild, warmup=0, draws=20).get_extra_fields()["diverging"].all()
+
+
+def test_the_potential_energy_is_the_negative_log_joint_density(vectorized):
+    last = {name: draws[-1] for name, draws in vectorized.get_samples().items()}
+    density = jax.jit(lambda values: log_density(shifted, GAPPED, {}, values)[0])(last)
+    assert vectorized.get_extra_fields()["potential_energy"][-1] == pytest.approx(-float(density), abs=0.01)
 
 
 def test_arviz_reads_the_result(vectorized):

@@ -31,6 +31,7 @@ class GibbsWithinHMCState(NamedTuple):
     """``z`` holds every latent site's value, as the model sees it. Without a NUTS step ``hmc_state`` is None.
 
     ``statistics`` are what was read from the data when the chain started, such as the noise floors.
+    ``potential_energy`` is the model's negative log joint density at ``z``, from the first iteration on.
     """
 
     i: Int[Array, "*chain"]
@@ -38,6 +39,7 @@ class GibbsWithinHMCState(NamedTuple):
     diverging: Bool[Array, "*chain"]
     num_steps: Int[Array, "*chain"]
     accept_prob: Float[Array, "*chain"]
+    potential_energy: Float[Array, "*chain"]
     hmc_state: HMCState | None
     information: Values
     usual_log_precision: Float[Array, "*chain collapsed"]
@@ -181,6 +183,7 @@ class GibbsWithinHMC(MCMCKernel):
             jnp.zeros((), bool),
             zero,
             jnp.ones(()),
+            jnp.zeros(()),
             *adaptation,
             tuning,
             statistics,
@@ -224,7 +227,11 @@ class GibbsWithinHMC(MCMCKernel):
             drawn = program.run({name: z[name] for name in z if name not in plan.forward}, key).samples
             update({name: drawn[name]["value"] for name in plan.forward})
 
-        state = state._replace(i=state.i + 1, z=z, tuning=tuning, **adaptation._asdict())
+        trace = program.run(z)
+        energy = -sum(map(trace.log_probability, trace.samples), jnp.zeros_like(state.potential_energy))
+        state = state._replace(
+            i=state.i + 1, z=z, potential_energy=energy, tuning=tuning, **adaptation._asdict()
+        )
         if (hmc := adaptation.hmc_state) is None:
             return state
         return state._replace(
