@@ -1,10 +1,12 @@
-# Each target builds the environment it needs, in .venv.
+# Each target builds the environment it needs.
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
+REQUIRE_PYTHON = @test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed: make PYTHON=/path/to/python"; exit 1; }
 BIN := .venv/bin
+OLDEST := .venv-oldest
 PYTEST := $(BIN)/pytest -n auto --dist worksteal -q
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint lower-bounds
 
 demo: .venv/installed
 	$(BIN)/pfr run configs/pectin.toml --overwrite
@@ -20,8 +22,21 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The oldest allowed release of every dependency. Several have wheels for no Python after 3.12.
+lower-bounds: $(OLDEST)/installed
+	$(OLDEST)/bin/pfr --help
+	$(OLDEST)/bin/pfr demo $(OLDEST)/demo --overwrite
+	$(OLDEST)/bin/pfr predict $(OLDEST)/demo/out/pectin/model.nc pfr_numpyro/datasets/data/pectin.csv > /dev/null
+
+$(OLDEST)/installed: pyproject.toml
+	$(REQUIRE_PYTHON)
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' $< > $(OLDEST)/pins.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile --constraint $(OLDEST)/pins.txt --editable .
+	touch $@
+
 .venv/installed: pyproject.toml
-	@test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed: make PYTHON=/path/to/python"; exit 1; }
+	$(REQUIRE_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
