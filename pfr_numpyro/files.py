@@ -25,13 +25,14 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        replace_keeping_access(scratch, target)
+        keep_access(scratch, target)
+        scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def replace_keeping_access(source: Path, target: Path) -> None:
-    """Move ``source`` to ``target``, with the mode and the group of any file that it replaces."""
+def keep_access(source: Path, target: Path) -> None:
+    """Give ``source`` the mode and the group of any file at ``target``, which it is about to replace."""
     if target.is_file():
         old = target.stat()
         mode = stat.S_IMODE(old.st_mode)
@@ -43,7 +44,6 @@ def replace_keeping_access(source: Path, target: Path) -> None:
         # Some file systems give every file one mode, and refuse to change it.
         if mode != stat.S_IMODE(source.stat().st_mode):
             source.chmod(mode)
-    source.replace(target)
 
 
 class LateFailingFile(io.FileIO):

@@ -18,7 +18,7 @@ from pfr_numpyro.cli.config import Compute, Distributed
 
 log = logging.getLogger(__name__)
 
-CACHE_BYTES = 2**30
+CACHE_NAME, CACHE_BYTES = "pfr_numpyro", 2**30
 UNREADABLE_ENTRY = re.compile(r"Error reading persistent compilation cache entry for '(\w+)': (?!Timeout)")
 
 
@@ -35,8 +35,9 @@ def start_jax(compute: Compute, distributed: Distributed | None = None) -> Any:
         jnp.ones((), device=device).block_until_ready()
     except RuntimeError as error:
         raise ValueError(
-            f'compute.device is "{compute.device}", and no such device works here. For a GPU, install '
-            f'pfr_numpyro[cuda] and check nvidia-smi. Otherwise set the device to "cpu". JAX says: {error}'
+            f'compute.device is "{compute.device}", and no such device works here. For a GPU, check '
+            "nvidia-smi, and install the package's extra cuda or, for an older GPU or driver, cuda12. "
+            f'Otherwise set the device to "cpu". JAX says: {error}'
         ) from error
     if distributed is not None:
         # The first collective gives up after 30 s, so it comes while the processes are still in step.
@@ -66,8 +67,10 @@ def _use_cache(cache: bool | Path) -> None:
     if cache is False:
         jax.config.update("jax_enable_compilation_cache", False)
         return
-    if cache is True:
-        cache = Path(jax.config.jax_compilation_cache_dir or platformdirs.user_cache_dir("pfr_numpyro"))
+    if cache is True and jax.config.jax_compilation_cache_dir:
+        return  # That cache is the user's own, with its own settings.
+    # JAX keeps to the cap by deleting any program's entries, so the folder must be ours alone.
+    cache = Path(platformdirs.user_cache_dir(CACHE_NAME)) if cache is True else cache / CACHE_NAME
     try:
         # Whoever can write to the cache can run code in this process.
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)

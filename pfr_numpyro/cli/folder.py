@@ -4,6 +4,9 @@ A run works in ``pfr-checkpoints``, and its results move up when they are comple
 A folder with ``run.json`` therefore holds the whole of one finished run.
 """
 
+import errno
+import gc
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -16,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from pfr_numpyro.cli.outputs import read_record, write_record
 from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.files import keep_access
 from pfr_numpyro.run.checkpoints import has_progress
 
 RECORD = "run.json"
@@ -48,19 +52,23 @@ class OutputFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out. The system frees the lock when its holder dies, however that happens."""
-        try:
+        """Keep other runs out. Where there is ``flock``, the lock ends with its holder, however that dies."""
+        file = self.path / ".pfr.lock"
+        with self._refusing_if_unusable():
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".pfr.lock", blocking=False).acquire()
-        except Timeout:
-            raise ValueError(f"Another run is using {self.path}. Give each run its own output.") from None
-        except (PermissionError, FileExistsError, NotADirectoryError) as error:
-            raise ValueError(f"output: cannot use {self.path} as a folder: {error.strerror}.") from error
+            try:
+                lock = FileLock(file, blocking=False).acquire()
+            except Timeout:
+                raise ValueError(
+                    f"Another run is using {self.path}. Give each run its own output. If you are sure that "
+                    f"none is running, on any host, a killed one has left its lock: delete {file}."
+                ) from None
         with lock:
             yield
 
     def status(self, identity: Identity, names: list[str], overwrite: bool) -> Status:
         """What a run that writes ``names`` would do here. Raises if it would destroy anything unasked."""
+        self._require_writable()
         finished = self._finished()
         resumable = False
         if self.job_file.exists():
@@ -101,6 +109,9 @@ class OutputFolder:
     def publish(self) -> None:
         """Replace any earlier results by the staged ones. Safe to repeat after a kill at any point."""
         names, replaced = read_record(self.staged / RECORD)["files"], self.work / "replaced.json"
+        for name in (*names, RECORD):
+            if (self.staged / name).exists():
+                keep_access(self.staged / name, self.path / name)
         if self._finished():
             (self.path / RECORD).replace(replaced)
         if replaced.exists():
@@ -114,13 +125,28 @@ class OutputFolder:
     def clear(self) -> None:
         """Remove the checkpoints, starting with the job file, without which the rest is ignored."""
         self.job_file.unlink(missing_ok=True)
-        # A network file system keeps a stub of each file that is still mapped.
-        shutil.rmtree(self.work, ignore_errors=True)
+        remove_checkpoints(self.work)
 
     def remove_scratch_files(self) -> None:
         """Remove what a killed run was in the middle of writing."""
         for path in self.work.rglob(".*.partial"):
             path.unlink()
+
+    def _require_writable(self) -> None:
+        """Try the folder or, if it does not exist, the one that it would be made in."""
+        with self._refusing_if_unusable():
+            nearest = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+            (probe := nearest / f".pfr-{uuid.uuid4().hex[:8]}").mkdir()
+            probe.rmdir()
+
+    @contextmanager
+    def _refusing_if_unusable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise ValueError(f"output: cannot write to the folder {self.path}: {error.strerror}.") from error
 
     def _finished(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
@@ -137,6 +163,13 @@ class OutputFolder:
 
     def _refuse(self, contents: str) -> NoReturn:
         raise ValueError(f"{self.path} already holds {contents}. Choose another output, or pass --overwrite.")
+
+
+def remove_checkpoints(folder: Path) -> None:
+    """Unmap a finished fit's draws, and then delete them. Windows and NFS cannot delete a mapped file."""
+    if any(folder.rglob("*.bin")):
+        gc.collect()  # A fitted estimator's tree has cycles, so it outlives its last name.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _changes(before: Identity, now: Identity, software: bool = True) -> str:

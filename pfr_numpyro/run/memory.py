@@ -1,5 +1,6 @@
 """Refusal of jobs that cannot fit in memory."""
 
+import os
 from pathlib import Path
 
 import psutil
@@ -15,12 +16,19 @@ def available_memory() -> int:
 
 
 def _cgroup_limits() -> list[int]:
-    """The limits of this process's control group (version 2) and of its parents."""
+    """The limits of this process's control groups, of either version, and of their parents."""
     if not OWN_CGROUPS.exists():
         return []
-    groups = [Path(line[4:]) for line in OWN_CGROUPS.read_text().splitlines() if line.startswith("0::/")]
-    files = [CGROUP_ROOT / level / "memory.max" for group in groups for level in (group, *group.parents)]
-    limits = [file.read_text().strip() for file in files if file.exists()]
+    files = []
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        # In a container the path may be the host's, and the root is then the container's own group.
+        levels = Path(path.lstrip("/")), *Path(path.lstrip("/")).parents
+        if not controllers:
+            files += [CGROUP_ROOT / level / "memory.max" for level in levels]
+        elif "memory" in controllers.split(","):
+            files += [CGROUP_ROOT / "memory" / level / "memory.limit_in_bytes" for level in levels]
+    limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
     return [int(limit) for limit in limits if limit != "max"]
 
 

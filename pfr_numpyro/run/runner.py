@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -208,8 +208,12 @@ def _run_groups(job: Job, store: Store, watch: Watch, workers: int) -> list[Endi
     with threadpool_limits(max(1, cpu_count() // workers), "blas"), ThreadPoolExecutor(workers) as pool:
         try:
             futures = [pool.submit(run_group, *numbered) for numbered in enumerate(job.groups)]
-            for finished in as_completed(futures):
-                finished.result()
+            pending = set(futures)
+            while pending:
+                # On Windows before Python 3.14, Ctrl-C is seen only once a wait has ended.
+                finished, pending = wait(pending, timeout=0.2)
+                for future in finished:
+                    future.result()
         finally:
             cancelled.set()
     return [ending for future in futures if (ending := future.result())]

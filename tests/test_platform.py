@@ -1,0 +1,108 @@
+"""What the package asks of the system: memory, caches, locks, encodings, modes and signals."""
+
+import errno
+import io
+import os
+import sys
+import threading
+from concurrent import futures
+from pathlib import Path
+
+import jax
+import psutil
+import pytest
+
+from pfr_numpyro import cli
+from pfr_numpyro.cli import compute, folder
+from pfr_numpyro.cli.compute import _use_cache
+from pfr_numpyro.run import memory
+from tests.test_checkpoints import walk
+from tests.test_cli_run import TABLE, configure, pfr, project  # noqa: F401
+
+GROUPS = {
+    "version 2": ("0::/job/step", "job/memory.max", "job/step/memory.max", "max"),
+    "version 1": (
+        "5:cpu,cpuacct:/other\n4:memory:/job/step\n0::/",
+        "memory/job/memory.limit_in_bytes",
+        "memory/job/step/memory.limit_in_bytes",
+        "9223372036854771712",
+    ),
+    "a container of version 1": (
+        "4:memory:/docker/abc",
+        "memory/memory.limit_in_bytes",
+        "memory/other/memory.limit_in_bytes",
+        "1",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_a_control_group_s_limit_bounds_the_free_memory(name, monkeypatch):
+    own, limited, other, its_limit = GROUPS[name]
+    limit = psutil.Process().memory_info().rss + 2**26
+    for path, text in (("own", own), (limited, limit), (other, its_limit)):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(memory, "CGROUP_ROOT", Path())
+    assert memory.available_memory() == pytest.approx(2**26, rel=0.5)
+
+
+def test_only_a_cache_folder_of_our_own_is_capped(monkeypatch, tmp_path):
+    settings = {}
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    assert jax.config.jax_compilation_cache_dir  # The suite sets it, as a user would.
+    _use_cache(True)
+    assert not settings
+    _use_cache(tmp_path)
+    assert settings["jax_compilation_cache_dir"] == str(tmp_path / "pfr_numpyro")
+    assert settings["jax_compilation_cache_max_size"] == compute.CACHE_BYTES
+
+
+def test_a_label_outside_the_output_s_code_page_is_escaped(monkeypatch):
+    TABLE.rename(columns={"y": "β-carotène"}).to_csv("data.csv")
+    configure(data={"response": "β-carotène"})
+    monkeypatch.setattr(sys, "argv", ["pfr", "run", "config.toml"])
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    assert b"\\u03b2-carot\xe8ne" in output.buffer.getvalue()
+
+
+def test_the_caller_waits_for_its_chains_in_short_spells(monkeypatch):
+    """Before Python 3.14, nothing interrupts a wait on Windows."""
+    spells, wait = [], threading.Event.wait
+
+    def watched(event, timeout=None):
+        if sys._getframe(1).f_globals["__name__"].startswith(futures.__name__):
+            spells.append(timeout)
+        return wait(event, timeout)
+
+    monkeypatch.setattr(threading.Event, "wait", watched)
+    walk()
+    assert spells and all(spell and spell < 1 for spell in spells)
+
+
+def test_new_results_keep_the_modes_of_those_that_they_replace():
+    pfr("run config.toml")
+    private = [Path("out", name) for name in ("model.nc", "samples.csv", "run.json")]
+    for path in private:
+        path.chmod(0o600)
+    pfr("run config.toml --seed 2 --overwrite")
+    assert [path.stat().st_mode & 0o777 for path in private] == [0o600] * 3
+
+
+@pytest.mark.parametrize("command", ["check", "run"])
+def test_an_output_folder_that_cannot_be_written_is_refused(command, monkeypatch):
+    assert "cannot write to the folder" in pfr(f"{command} config.toml -o data.csv/out", code=2).stderr
+
+    def read_only(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(Path, "mkdir", read_only)
+    assert os.strerror(errno.EROFS) in pfr(f"{command} config.toml -o a/b", code=2).stderr
+
+
+def test_a_held_lock_names_its_file():
+    with folder.OutputFolder(Path("out").resolve()).locked():
+        assert f"delete {Path('out/.pfr.lock').resolve()}" in pfr("run config.toml", code=2).stderr
