@@ -37,7 +37,7 @@ def test_unlabelled_rows_and_gaps_are_modelled():
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [(np.arange(N) % 3, "OneVsRestClassifier"), (np.ones(N), "one class"), (y, "PartialFactorRegressor")],
+    [(np.ones(N), "one class"), (y, "PartialFactorRegressor")],
 )
 def test_other_responses_are_refused_with_a_remedy(labels, message):
     with pytest.raises(ValueError, match=message):

@@ -122,9 +122,9 @@ def test_replicates_stay_together_and_unlabelled_samples_are_never_tested():
         assert {2, 3} <= set(split.train)
 
 
-def test_each_response_gets_its_own_folder():
+def test_each_of_separate_fits_gets_its_own_folder():
     TABLE.assign(**{"../z": -TABLE["y"]}).to_csv("data.csv")
-    configure(data={"response": ["y", "../z"]})
+    configure(data={"response": ["y", "../z"], "joint": False})
     pfr("run config.toml")
     first, second = (table(f"out/{name}/samples.csv")["predicted"] for name in ("y", "___z"))
     assert first.corr(second) < -0.99

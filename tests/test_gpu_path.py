@@ -23,6 +23,8 @@ MODELS = {
     "sparse classifier, paper": partial(PartialFactorClassifier, sparse=True, prior="paper"),
     "covariance": FactorCovariance,
     "shards with gaps": partial(FactorCovariance, n_shards=3, rho="learn"),
+    "several responses with gaps": PartialFactorRegressor,
+    "several classes": PartialFactorClassifier,
 }
 CASES = [(name, WIDE, ("float64", "float32")[number % 2]) for number, name in enumerate(MODELS)]
 
@@ -31,11 +33,10 @@ def first_chunk(name, shape, **settings):
     """The job, and the arguments of ``advance`` for both chains at once, as an accelerator runs them."""
     X, y, *_ = datasets.make_sparse_regression(n_samples=shape[0], n_features=shape[1], random_state=0)
     X[0, 0] = np.nan if "gaps" in name else X[0, 0]
-    job = (
-        MODELS[name](2, num_chains=2, random_state=0, **settings)
-        ._prepare(X, y > 0 if "classifier" in name else y)
-        .job
-    )
+    if "several" in name:
+        y = np.arange(len(y)) % 3 if "classes" in name else np.column_stack([y, X[:, 0]])
+    estimator = MODELS[name](2, num_chains=2, random_state=0, **settings)
+    job = estimator._prepare(X, y > 0 if "classifier" in name else y).job
     return job, chunk_arguments(job, range(2), first_state(job, range(2)), next(job.schedule.chunks()))
 
 

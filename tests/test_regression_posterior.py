@@ -82,7 +82,7 @@ def test_gaps_are_conditioned_as_in_the_dense_normal(seed):
     model = FactorModel(rng.normal(size=(k, 6)), rng.uniform(0.2, 2, 6), rng.normal(size=6))
     X, beta = np.where(rng.random((5, 6)) < 0.4, np.nan, rng.normal(size=(5, 6))), rng.normal(size=6)
     covariance = model.loadings.T @ model.loadings + np.diag(model.noise_variance)
-    found = (model.fill(X), *model.project(MaskedRows.of(X), beta), model.scores(X))
+    found = (model.fill(X), *map(np.ravel, model.project(MaskedRows.of(X), beta[None])), model.scores(X))
     np.testing.assert_allclose(model.mean + model.condition_by_pattern(X)[0], found[0], atol=1e-9)
     for row, filled, mean, variance, scores in zip(X, *found, strict=True):
         seen = ~np.isnan(row)

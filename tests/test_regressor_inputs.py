@@ -114,7 +114,7 @@ BAD = {
     "y contains infinity": (X, [np.inf, *y[1:]]),
     "nothing to regress": (X, np.ones(N)),
     "different orders": (X, y[::-1]),
-    "1d array": (X, X[["x0", "x1"]]),
+    "dim 3": (X, np.ones((len(X), 2, 2))),
 }
 
 

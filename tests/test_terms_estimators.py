@@ -173,7 +173,7 @@ def test_predictions_are_the_mixture_over_draws_in_blocks_of_any_size(curved, mo
 def test_a_predictions_memory_does_not_grow_with_rows_times_training_rows(curved, monkeypatch):
     """One draw would let all the rows into one block, if the draws alone set its size."""
     monkeypatch.setattr(regression_predictive, "CELLS_AT_ONCE", 2**14)
-    predictive = curved._predictive(pd.concat([X_new] * 10))
+    (predictive,) = curved._predictives(pd.concat([X_new] * 10))
     predictive.betas = predictive.betas[:1]
     tracemalloc.start()
     predictive.mean()

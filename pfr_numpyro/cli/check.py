@@ -54,7 +54,7 @@ def _needs(plan: Plan, prepared: Any, device: Any) -> dict[str, str]:
     require_memory(memory, "This run", "Lower num_chains or n_factors, or use a larger machine.")
     needs = {
         "memory": f"about {_gib(BASE_BYTES + memory)}, and {_gib(available_memory())} is free",
-        "disk": f"about {_gib((1 + len(plan.targets)) * draws)}",
+        "disk": f"about {_gib((1 + len(plan.targets) + plan.joint) * draws)}",
     }
     if not on_cpu:
         limit = device.memory_stats()["bytes_limit"]

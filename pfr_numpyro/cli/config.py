@@ -73,6 +73,7 @@ class Data(TableFormat):
     path: Location | None = None
     dataset: Literal["pectin", "case_control"] | None = None
     response: Label | Annotated[list[Label], Field(min_length=1)] | None = None
+    joint: bool = True
     covariates: Labels = Field(default=[])
     groups: Label | None = None
     drop: Labels = Field(default=[])

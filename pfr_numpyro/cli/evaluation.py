@@ -17,6 +17,8 @@ from pfr_numpyro.spectral.repeats import find_repeats
 
 log = logging.getLogger(__name__)
 
+type Responses = pd.Series | pd.DataFrame | None
+
 
 class Split(NamedTuple):
     """Rows to fit and rows to test, and the group of every row."""
@@ -26,11 +28,13 @@ class Split(NamedTuple):
     groups: Int[np.ndarray, " n"] | None
 
 
-def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, stratify: bool) -> list[Split]:
+def make_splits(settings: Evaluation, samples: Samples, y: Responses, stratify: bool) -> list[Split]:
     """Only samples with a response are tested. The rest always train, unless their group is under test."""
-    groups = _groups(samples, y)
-    rows = np.arange(len(samples.X))
-    labelled = rows if y is None else rows[y.notna()]
+    labelled = rows = np.arange(len(samples.X))
+    if y is not None:
+        table = pd.DataFrame(y)
+        labelled, y = rows[table.notna().any(axis=1)], table[table.nunique().idxmax()]
+    groups = _groups(samples, y, stratify)
     labels = labelled if y is None else pd.factorize(y.iloc[labelled])[0]
     labelled_groups = None if groups is None else groups[labelled]
     try:
@@ -48,25 +52,25 @@ def make_splits(settings: Evaluation, samples: Samples, y: pd.Series | None, str
     group_of_row = rows if groups is None else groups
     tests = [np.sort(labelled[test]) for _, test in pairs if len(test)]
     splits = [Split(rows[~np.isin(group_of_row, group_of_row[test])], test, groups) for test in tests]
-    if stratify and y is not None and any(y.iloc[split.train].nunique() < 2 for split in splits):
-        raise ValueError(f"[evaluation] leaves a training set with only one class of {y.name!r}.")
+    if stratify and y is not None and any(y.iloc[split.train].nunique() < y.nunique() for split in splits):
+        raise ValueError(f"[evaluation] leaves a training set without every class of {y.name!r}.")
     return splits
 
 
-def _groups(samples: Samples, y: pd.Series | None) -> Int[np.ndarray, " n"] | None:
+def _groups(samples: Samples, y: pd.Series | None, nominal: bool) -> Int[np.ndarray, " n"] | None:
     """A repeat of a test row among the training rows would flatter every method."""
     if y is None or samples.named_groups is not None:
         return samples.named_groups
     predictors, levels = samples.X.drop(columns=samples.covariates).to_numpy(), pd.factorize(y)[0]
     numbers = y.to_numpy() if y.dtype.kind == "f" else np.where(levels < 0, np.nan, levels)
-    found = find_repeats(predictors, numbers, np.zeros(len(y), int))
+    found = find_repeats(predictors, numbers, np.zeros(len(y), int), nominal)
     if len(np.unique(found)) == len(y):
         return None
     log.info("Rows that repeat each other stay together in the evaluation.")
     return found
 
 
-def fit_rows(estimator: Any, samples: Samples, y: pd.Series | None, rows: Any = slice(None)) -> Any:
+def fit_rows(estimator: Any, samples: Samples, y: Responses, rows: Any = slice(None)) -> Any:
     """A copy of the estimator, fitted to these rows. A regression is told their groups."""
     if y is None:
         return clone(estimator).fit(samples.X.iloc[rows])
@@ -74,11 +78,24 @@ def fit_rows(estimator: Any, samples: Samples, y: pd.Series | None, rows: Any = 
     return clone(estimator).fit(samples.X.iloc[rows], y.iloc[rows], None if groups is None else groups[rows])
 
 
+def each_response(estimator: Any, y: Responses) -> list[tuple[Any, pd.Series | None]]:
+    """Each response of a fit, with the model of it alone."""
+    if isinstance(y, pd.DataFrame):
+        return [(estimator.for_response(name), y[name]) for name in y]
+    return [(estimator, y)]
+
+
 def predict_held_out(
-    model: Model, estimator: Any, samples: Samples, y: pd.Series | None, split: Split, with_baselines: bool
-) -> dict[str, dict[str, list[Any]]]:
-    """The model's and the baselines' predictions for the test rows, as plain lists by column."""
-    X, fitted = samples.X, fit_rows(estimator, samples, y, split.train)
+    model: Model, estimator: Any, samples: Samples, y: Responses, split: Split, with_baselines: bool
+) -> list[dict[str, Any]]:
+    """For each response, the model's and the baselines' predictions for the test rows, as lists by column."""
+    parts = each_response(fit_rows(estimator, samples, y, split.train), y)
+    return [_predict_one(model, fitted, samples.X, own, split, with_baselines) for fitted, own in parts]
+
+
+def _predict_one(
+    model: Model, fitted: Any, X: pd.DataFrame, y: pd.Series | None, split: Split, with_baselines: bool
+) -> dict[str, Any]:
     result = {"answers": model.answers(fitted, X.iloc[split.test]).to_dict("list"), "baselines": {}}
     if with_baselines:
         rows = split.train if y is None else split.train[y.iloc[split.train].notna()]
@@ -102,6 +119,7 @@ def score_held_out(
     ).sort_index()
     if y is not None:
         held_out.insert(1, "observed", y.iloc[held_out.index].to_numpy())
+        held_out = held_out.dropna(subset="observed")
     names = list(dict.fromkeys(name for result in results for name in result["baselines"]))
     scores = model.scores(held_out, names).rename_axis("method")
     return held_out.set_axis(X.index[held_out.index]), scores

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy import stats
 from sklearn import metrics
 from sklearn.covariance import LedoitWolf
@@ -14,13 +14,16 @@ from sklearn.covariance import LedoitWolf
 import pfr_numpyro
 from pfr_numpyro.cli.config import Config, Report
 from pfr_numpyro.estimators import baselines
+from pfr_numpyro.estimators.joint_tree import response_labels
 from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.run.diagnostics import Mixing
 from pfr_numpyro.run.stores import Job, size_in_bytes
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000
+LOGISTIC = "logistic_ridge"
 COMMON_FILES = ("coefficients.csv", "loadings.csv", "diagnostics.csv", "factors.csv")
+JOINT_FILES = ("model.nc", "residual_correlations.csv")
 
 type Rows = Float[np.ndarray, "_ p"]
 type Answers = Float[np.ndarray, " new"]
@@ -36,6 +39,14 @@ def with_training_outliers(described: pd.DataFrame, found: pd.DataFrame) -> pd.D
     end = list(described.columns).index("wild_columns")
     first = described.iloc[:, :end].rename(columns={"outlier": "unlike_the_others"})
     return pd.concat([first, found, described.iloc[:, end + 1 :]], axis=1)
+
+
+def residual_correlations(estimator: Any) -> pd.DataFrame:
+    """The posterior mean of the correlations between a joint fit's responses, given X."""
+    covariance = estimator.idata_["posterior"]["residual_covariance"]
+    sd = np.sqrt(np.diagonal(covariance.values, axis1=-2, axis2=-1))
+    correlations = (covariance / (sd[..., None] * sd[..., None, :])).mean(["chain", "draw"])
+    return correlations.to_pandas()
 
 
 class Model:
@@ -111,7 +122,10 @@ class Supervised(Model):
             }
             factors = estimator.factor_summary().rename_axis("factor")
             tables["factors.csv"] = factors.assign(members=json_lists(factors["members"]))
-        return tables | {name: table.rename_axis("feature") for name, table in by_feature.items()}
+        return tables | {
+            name: table.rename_axis([*table.index.names[:-1], "feature"])
+            for name, table in by_feature.items()
+        }
 
 
 class Regression(Supervised):
@@ -119,9 +133,17 @@ class Regression(Supervised):
     estimator_name = "PartialFactorRegressor"
 
     def answers(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
+        """A joint fit has these columns for each response in turn, ending in its name."""
         mean, sd = estimator.predict(X, return_std=True)
-        lower, upper = np.asarray(estimator.predict_interval(X, self.report.interval)).T
-        return pd.DataFrame({"predicted": mean, "sd": sd, "lower": lower, "upper": upper}, X.index)
+        lower, upper = np.moveaxis(estimator.predict_interval(X, self.report.interval), -1, 0)
+        columns = {"predicted": mean, "sd": sd, "lower": lower, "upper": upper}
+        if (labels := response_labels(estimator.idata_)) is not None:
+            columns = {
+                f"{name}_{label}": values[:, at]
+                for at, label in enumerate(labels)
+                for name, values in columns.items()
+            }
+        return pd.DataFrame(columns, X.index)
 
     def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         fits = {"pls": baselines.fit_pls, "ridge": baselines.fit_ridge, "lasso": baselines.fit_lasso}
@@ -161,24 +183,35 @@ class Classification(Supervised):
         )
 
     def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
-        second = y == np.unique(y)[1]
-        return {"logistic_ridge": baselines.fit_logistic_ridge(X, second, groups).predict_proba(new)[:, 1]}
+        """The probability of the second of two classes, or of each of more."""
+        labels, numbers = np.unique(y, return_inverse=True)
+        found = baselines.fit_logistic_ridge(X, numbers, groups).predict_proba(new)
+        if len(labels) == 2:
+            return {LOGISTIC: found[:, 1]}
+        return {f"{LOGISTIC}_{label}": found[:, at] for at, label in enumerate(labels)}
 
     def scores(self, held_out: pd.DataFrame, baseline_names: list[str]) -> pd.DataFrame:
-        column = held_out.filter(regex="^probability_").columns[1]
-        truth = held_out["observed"].map(lambda label: f"probability_{label}" == column)
-        rows = {
-            name: {
-                "brier": np.mean((probability - truth) ** 2),
-                "log_loss": metrics.log_loss(truth, probability, labels=[False, True]),
-                "error_rate": np.mean((probability > 0.5) != truth),
-                "auc": metrics.roc_auc_score(truth, probability) if truth.nunique() == 2 else np.nan,
-            }
-            for name, probability in held_out[[column, *baseline_names]]
-            .rename(columns={column: self.name})
-            .items()
-        }
+        methods = {self.name: held_out.filter(regex="^probability_")}
+        labels = [name.removeprefix("probability_") for name in methods[self.name]]
+        if len(baseline_names) == 1:
+            methods[LOGISTIC] = pd.concat([1 - held_out[LOGISTIC], held_out[LOGISTIC]], axis=1)
+        elif baseline_names:
+            methods[LOGISTIC] = held_out[[f"{LOGISTIC}_{label}" for label in labels]]
+        truth = np.array([labels.index(str(label)) for label in held_out["observed"]])
+        rows = {name: _class_scores(truth, table.to_numpy()) for name, table in methods.items()}
         return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def _class_scores(truth: Int[np.ndarray, " n"], probabilities: Float[np.ndarray, "n k"]) -> dict[str, float]:
+    """Half the Brier score of all classes is that of either of two. AUC sets each class against the rest."""
+    is_class = truth[:, None] == np.arange(probabilities.shape[1])
+    seen = is_class.any(axis=0)
+    return {
+        "brier": ((probabilities - is_class) ** 2).sum(axis=1).mean() / 2,
+        "log_loss": metrics.log_loss(truth, probabilities, labels=np.arange(len(seen))),
+        "error_rate": np.mean(probabilities.argmax(axis=1) != truth),
+        "auc": metrics.roc_auc_score(is_class[:, seen], probabilities[:, seen]) if seen.sum() > 1 else np.nan,
+    }
 
 
 class Covariance(Model):

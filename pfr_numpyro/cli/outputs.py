@@ -43,7 +43,9 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def plain_rows(table: pd.DataFrame) -> dict[str, Any]:
-    """A table as JSON values by row and column, with null for NaN."""
+    """A table as JSON values by row and column, with null for NaN. The levels of a row's label are joined."""
+    if table.index.nlevels > 1:
+        table = table.set_axis([": ".join(map(str, label)) for label in table.index])
     return json.loads(table.to_json(orient="index", double_precision=15))
 
 

@@ -1,21 +1,27 @@
 """A config and its data as a list of fits, checked before anything is sampled or written."""
 
 import json
+import logging
 import platform
 import re
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import pandas as pd
 
 from pfr_numpyro.cli.config import Config
-from pfr_numpyro.cli.evaluation import Split, make_splits
+from pfr_numpyro.cli.evaluation import Responses, Split, make_splits
 from pfr_numpyro.cli.folder import Identity
-from pfr_numpyro.cli.models import Model, make_estimator
+from pfr_numpyro.cli.models import JOINT_FILES, Model, make_estimator
 from pfr_numpyro.cli.samples import Samples
+from pfr_numpyro.estimators.regression_design import SeparateFits
 from pfr_numpyro.version import __version__
+
+log = logging.getLogger(__name__)
 
 # A run resumes only under the same versions of these, since they determine the draws.
 NUMERICAL_PACKAGES = ("jax", "jaxlib", "numpy")
@@ -23,11 +29,14 @@ OTHER_PACKAGES = ("numpyro", "scipy", "pandas", "scikit-learn", "xarray")
 
 
 class Target(NamedTuple):
-    """One response (None for a covariance), its evaluation, and its folder within the output."""
+    """What one fit predicts, its evaluation, and each response's folder within the output.
 
-    y: pd.Series | None
+    ``y`` is a data frame for a joint fit, and None for a covariance.
+    """
+
+    y: Responses
     splits: list[Split]
-    folder: Path
+    folders: list[Path]
 
 
 class Plan(NamedTuple):
@@ -36,6 +45,10 @@ class Plan(NamedTuple):
     model: Model
     estimator: Any
     targets: list[Target]
+
+    @property
+    def joint(self) -> bool:
+        return isinstance(self.targets[0].y, pd.DataFrame)
 
     def resolved_config(self) -> dict[str, Any]:
         """The config as JSON values, with the estimator's own defaults filled in."""
@@ -58,6 +71,7 @@ class Plan(NamedTuple):
             "model": settings["model"],
             "data": self.samples.digest(),
             "data.response": settings["data"]["response"],
+            **({"data.joint": True} if self.joint else {}),
             "data.covariates": self.samples.covariates,
             **{
                 f"{section}.{key}": value
@@ -69,21 +83,53 @@ class Plan(NamedTuple):
     def result_names(self) -> list[str]:
         """Every file that the run may write, apart from its record."""
         names = ["model.nc", *self.model.files, "samples.csv", "held_out.csv", "evaluation.csv"]
-        return [str(target.folder / name) for target in self.targets for name in names]
+        own = [str(folder / name) for target in self.targets for folder in target.folders for name in names]
+        return [*own, *JOINT_FILES] if self.joint else own
 
 
 def make_plan(config: Config, samples: Samples) -> Plan:
     model, estimator = make_estimator(config, samples.covariates, config.estimator.random_state)
     responses = list(samples.responses.values()) or [None]
     folders = _folders(config.data.responses) if isinstance(config.data.response, list) else [Path()]
+
+    def target(y: Responses, own: list[Path]) -> Target:
+        return Target(
+            y, make_splits(config.evaluation, samples, y, model.stratify) if config.evaluation else [], own
+        )
+
     targets = []
-    for y, folder in zip(responses, folders, strict=True):
-        splits = make_splits(config.evaluation, samples, y, model.stratify) if config.evaluation else []
-        targets.append(Target(y, splits, folder))
+    if len(responses) > 1 and config.data.joint and config.model == "partial_factor":
+        together = target(
+            pd.DataFrame({name: y.to_numpy() for name, y in samples.responses.items()}, samples.X.index),
+            folders,
+        )
+        if obstacle := _obstacle(estimator, samples, together):
+            log.info("Each response gets a fit of its own, as one fit of them all is refused. %s", obstacle)
+        else:
+            targets = [together]
+    targets = targets or [target(y, [folder]) for y, folder in zip(responses, folders, strict=True)]
     plan = Plan(config, samples, model, estimator, targets)
     if config.data.path in [config.output / name for name in plan.result_names()]:
         raise ValueError(f"The results would replace the data, {config.data.path}. Choose another output.")
     return plan
+
+
+def _obstacle(estimator: Any, samples: Samples, together: Target) -> str:
+    """Why the responses cannot be fitted and scored together, if they cannot."""
+    y, groups = pd.DataFrame(together.y), samples.named_groups
+    if (
+        together.splits
+        and y.iloc[np.concatenate([split.test for split in together.splits])].count().min() < 2
+    ):
+        return "The held-out samples have too few values of one."
+    try:
+        for rows in (np.arange(len(y)), *(split.train for split in together.splits)):
+            supervision = y.iloc[rows], None if groups is None else groups[rows]
+            with warnings.catch_warnings(action="ignore"):
+                estimator._read_training(samples.X.iloc[rows], *supervision, bool(estimator.robust))
+    except SeparateFits as error:
+        return str(error)
+    return ""
 
 
 def _folders(responses: list[str]) -> list[Path]:

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import pandas as pd
 from jax.experimental import multihost_utils
 
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
-from pfr_numpyro.cli.evaluation import fit_rows, predict_held_out, score_held_out
+from pfr_numpyro.cli.evaluation import each_response, fit_rows, predict_held_out, score_held_out
 from pfr_numpyro.cli.folder import RECORD, OutputFolder
-from pfr_numpyro.cli.models import with_training_outliers
+from pfr_numpyro.cli.models import residual_correlations, with_training_outliers
 from pfr_numpyro.cli.outputs import plain_rows, read_record, write_record, write_table
 from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
 from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
@@ -28,12 +29,15 @@ from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
 from pfr_numpyro.cli.summary import summary
 from pfr_numpyro.estimators.display import is_nonlinear
+from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_outliers import count_findings
 from pfr_numpyro.run.checkpoints import checkpoints
 
 log = logging.getLogger(__name__)
 
 SAMPLE, NOTHING_TO_DO, REFUSED = range(3)
+# What the responses of a joint fit share in the record.
+COSTS = ("seconds", "warnings")
 
 
 def run(config: Config, samples: Samples, overwrite: bool) -> str:
@@ -104,8 +108,9 @@ def _fit_and_stage(plan: Plan, folder: OutputFolder, job: dict[str, Any], device
     start = time.perf_counter()
     plan.estimator.set_params(random_state=job["seed"])
     results = [
-        _fit_target(plan, target, folder.work / f"response-{number}", folder.staged / target.folder)
+        result
         for number, target in enumerate(plan.targets)
+        for result in _fit_target(plan, target, folder.work / f"response-{number}", folder.staged)
     ]
     n, p = plan.samples.X.shape
     return {
@@ -122,40 +127,46 @@ def _fit_and_stage(plan: Plan, folder: OutputFolder, job: dict[str, Any], device
         },
         "n_samples": n,
         "n_features": p,
+        "joint": plan.joint,
         "results": results,
     }
 
 
-def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> dict[str, Any]:
-    X, y = plan.samples.X, target.y
-    of = "" if y is None else f" of {y.name!r}"
-    out.mkdir(exist_ok=True)
-    fit = _fit_once(plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, y, out))
-    result = {"response": None if y is None else y.name, "folder": str(target.folder), **fit}
-    if settings := plan.config.evaluation:
-        folds = [
-            _fit_once(
-                plan,
-                work / f"fold-{number}",
-                f"Held-out fit {number}/{len(target.splits)}{of}",
-                partial(
-                    predict_held_out, plan.model, plan.estimator, plan.samples, y, split, settings.baselines
-                ),
-            )
-            for number, split in enumerate(target.splits, 1)
-        ]
-        held_out, scores = score_held_out(plan.model, X, y, target.splits, folds)
-        write_table(held_out, out / "held_out.csv")
-        write_table(scores, out / "evaluation.csv")
-        result["evaluation"] = {
-            "n_samples": len(held_out),
-            "scores": plain_rows(scores),
-            "folds": [{key: fold[key] for key in ("seconds", "warnings")} for fold in folds],
-        }
-    return result
+def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> list[dict[str, Any]]:
+    """Stage the results of each of its responses, and return their records."""
+    table, settings = pd.DataFrame(target.y), plan.config.evaluation
+    of = "" if target.y is None else f" of {name_some(table.columns)}"
+    fit = _fit_once(plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, target, out))
+    held_out_fit = partial(predict_held_out, plan.model, plan.estimator, plan.samples, target.y)
+    folds = [
+        _fit_once(
+            plan,
+            work / f"fold-{number}",
+            f"Held-out fit {number}/{len(target.splits)}{of}",
+            partial(held_out_fit, split, bool(settings and settings.baselines)),
+        )
+        for number, split in enumerate(target.splits, 1)
+    ]
+    results = []
+    for index, folder in enumerate(target.folders):
+        y = None if target.y is None else table.iloc[:, index]
+        result = {"response": None if y is None else y.name, "folder": str(folder)}
+        result |= fit["responses"][index] | {key: fit[key] for key in COSTS}
+        if folds:
+            answers = [fold["responses"][index] for fold in folds]
+            held_out, scores = score_held_out(plan.model, plan.samples.X, y, target.splits, answers)
+            write_table(held_out, out / folder / "held_out.csv")
+            write_table(scores, out / folder / "evaluation.csv")
+            result["evaluation"] = {
+                "n_samples": len(held_out),
+                "scores": plain_rows(scores),
+                "folds": [{key: fold[key] for key in COSTS} for fold in folds],
+            }
+        results.append(result)
+    return results
 
 
-def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], list[Any]]) -> dict[str, Any]:
     """The outcome of one fit: kept from an earlier attempt, or else made under checkpoints and kept."""
     done = work / "done.json"
     if not done.exists():
@@ -163,24 +174,35 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], dict[str,
         start = time.perf_counter()
         work.mkdir(parents=True, exist_ok=True)
         with checkpoints(work / "chains", plan.config.compute.checkpoint_seconds), logged_warnings() as texts:
-            outcome = action()
+            outcome = {"responses": action()}
         write_record({**outcome, "seconds": round(time.perf_counter() - start, 3), "warnings": texts}, done)
     shutil.rmtree(work / "chains", ignore_errors=True)
     return read_record(done)
 
 
-def _fit_all(plan: Plan, y: pd.Series | None, out: Path) -> dict[str, Any]:
-    X, data = plan.samples.X, plan.config.data
-    estimator = fit_rows(plan.estimator, plan.samples, y)
+def _fit_all(plan: Plan, target: Target, out: Path) -> list[dict[str, Any]]:
+    data, estimator = plan.config.data, fit_rows(plan.estimator, plan.samples, target.y)
     layout = data.model_dump(include={"samples", "missing", "feature_names"}) | {"id": plan.samples.id_label}
     estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout, "levels": plan.samples.levels})
+    if plan.joint:
+        estimator.save(out / "model.nc")
+        write_table(residual_correlations(estimator), out / "residual_correlations.csv")
+    parts = zip(each_response(estimator, target.y), target.folders, strict=True)
+    return [_stage_response(plan, fitted, y, out / folder) for (fitted, y), folder in parts]
+
+
+def _stage_response(plan: Plan, estimator: Any, y: pd.Series | None, out: Path) -> dict[str, Any]:
+    out.mkdir(exist_ok=True)
     estimator.save(out / "model.nc")
-    described = plan.model.description(estimator, X)
+    described = plan.model.description(estimator, plan.samples.X)
     facts: dict[str, Any] = {"n_factors": int(estimator.n_factors_)}
     if y is not None:
         described.insert(0, "observed", y.to_numpy())
         described = with_training_outliers(described, found := estimator.training_outliers())
-        facts |= {"intercept": float(estimator.intercept_), "training_rows": count_findings(found)}
+        facts |= {
+            "intercept": np.asarray(estimator.intercept_, float).tolist(),
+            "training_rows": count_findings(found),
+        }
     tables = {**plan.model.tables(estimator), "samples.csv": described}
     for name, table in tables.items():
         write_table(table, out / name)

@@ -22,6 +22,8 @@ from pfr_numpyro.estimators.inputs import name_some
 
 log = logging.getLogger(__name__)
 
+LOGGED_CLASSES = 50
+
 
 class Samples(NamedTuple):
     """What a fit is given. ``X`` ends with ``covariates``, and ``levels`` has those that were text."""
@@ -224,14 +226,20 @@ def _quantities(table: LabelledTable, position: int, layout: TableFormat) -> pd.
 
 
 def _classes(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
-    """Two labels: whole numbers where they are written so, and otherwise text."""
+    """Labels: whole numbers where they are written so, and otherwise text."""
     words = _words(table, position, layout)
     if words.dropna().str.fullmatch(r"[-+]?\d{1,15}([.,]0*)?").all():
         whole = [None if pd.isna(word) else int(word.replace(",", ".").partition(".")[0]) for word in words]
         words = pd.Series(whole, dtype=object if None in whole else int, name=words.name)
-    if words.nunique() != 2:
-        raise ValueError(
-            f"The classifier needs two classes, and {words.name!r} has {words.nunique()}: "
-            f"{name_some(words.dropna().unique())}. Merge classes, or fit each against the rest."
-        )
+    counts = words.value_counts()
+    if len(counts) < 2:
+        raise ValueError(f"The classifier needs two classes, and {words.name!r} has {len(counts)}.")
+    if len(counts) > 2:
+        if (alike := counts.index.astype(str).str.casefold().duplicated(keep=False)).any():
+            raise ValueError(
+                f"{words.name!r} has classes that differ only in letter case: "
+                f"{name_some(counts.index[alike])}. Spell each class in one way."
+            )
+        sizes = ", ".join(f"{label!r} ({count})" for label, count in counts.iloc[:LOGGED_CLASSES].items())
+        log.info("%r has %d classes: %s.", words.name, len(counts), sizes)
     return words

@@ -26,6 +26,10 @@ def summary(record: dict[str, Any], output: Path) -> str:
         if evaluation := result.get("evaluation"):
             parts += [f"Held-out scores, over {evaluation['n_samples']} samples", _show(evaluation["scores"])]
         parts += [f"Warning: {text}" for text in result["warnings"]]
+    if record.get("joint"):
+        parts.append(
+            "The responses share one fit. model.nc predicts them all, and each folder's own just one."
+        )
     return "\n\n".join([*parts, f"The results are in {output}"])
 
 

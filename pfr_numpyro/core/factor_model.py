@@ -103,14 +103,17 @@ class FactorModel:
         gaps = np.isnan(X)
         return np.where(gaps, self.mean + self.scores(X) @ self.loadings, X) if gaps.any() else X
 
-    def project(self, rows: MaskedRows, beta: Float[np.ndarray, " p"]) -> Float[np.ndarray, "2 n"]:
-        """The mean and variance of xᵀβ, given each row's observed entries."""
+    def project(
+        self, rows: MaskedRows, betas: Float[np.ndarray, "m p"]
+    ) -> tuple[Float[np.ndarray, "n m"], Float[np.ndarray, "n m m"]]:
+        """The means and covariances of each xᵀβ, given each row's observed entries."""
         precision, linear = self._by_row(rows)
-        over_gaps = rows.gaps @ (beta * np.vstack([beta * self.noise_variance, self.loadings])).T
-        noise_variance, exposure = over_gaps[:, 0], over_gaps[:, 1:]
-        solved = np.linalg.solve(precision, exposure[..., None])[..., 0]
-        mean = rows.values @ beta + rows.gaps @ (beta * self.mean) + np.vecdot(solved, linear)
-        return np.array([mean, noise_variance + np.vecdot(solved, exposure)])
+        columns = np.vstack([betas * self.noise_variance, self.loadings])
+        over_gaps = np.stack([rows.gaps @ (beta * columns).T for beta in betas], axis=-1)
+        noise, exposures = np.split(over_gaps, [len(betas)], axis=1)
+        solved = np.linalg.solve(precision, exposures).mT
+        means = rows.values @ betas.T + rows.gaps @ (betas * self.mean).T + np.matvec(solved, linear)
+        return means, noise + solved @ exposures
 
     def distances(self, X: Rows) -> Float[np.ndarray, "n 2"]:
         """The length of each row's scores, and the root mean square of its standardised residuals."""

@@ -49,17 +49,33 @@ class Stream:
 
     def repeat[Carry](self, count: int, update: Callable[["Stream", Carry], Carry], carry: Carry) -> Carry:
         """``update`` ``count`` times over, in one loop, each time with a stream of fresh numbers."""
-        counters: list[Stream] = []
-
-        def dry_run() -> Carry:
-            counters.append(Stream())
-            return update(counters[0], carry)
-
-        jax.eval_shape(dry_run)
-        pools = {kind: self._take(kind, (count, used)) for kind, used in counters[0].used.items()}
+        pools, _ = self._split(count, lambda stream: update(stream, carry))
         if self._pools is None:
             return carry
         return lax.scan(lambda carry, pools: (update(Stream(pools), carry), None), carry, pools)[0]
+
+    def map(self, update: Callable[["Stream", Any], Any], stacked: Any, *, vectorize: bool = False) -> Any:
+        """``update`` of each slice along the leading axis, with a stream of its own, stacked again."""
+        count = len(jax.tree.leaves(stacked)[0])
+        pools, like = self._split(count, lambda stream: update(stream, jax.tree.map(lambda x: x[0], stacked)))
+        if self._pools is None:
+            return jax.tree.map(lambda each: jnp.zeros((count, *each.shape), each.dtype), like)
+
+        def one(pair: tuple[dict[str, Array], Any]) -> Any:
+            return update(Stream(pair[0]), pair[1])
+
+        return jax.vmap(one)((pools, stacked)) if vectorize else lax.map(one, (pools, stacked))
+
+    def _split(self, count: int, update: Callable[["Stream"], Any]) -> tuple[dict[str, Array], Any]:
+        """The pools for ``count`` calls of ``update``, and the shapes of its result."""
+        counters: list[Stream] = []
+
+        def dry_run() -> Any:
+            counters.append(Stream())
+            return update(counters[0])
+
+        like = jax.eval_shape(dry_run)
+        return {kind: self._take(kind, (count, used)) for kind, used in counters[0].used.items()}, like
 
     def _take(self, kind: str, shape: tuple[int, ...]) -> Float[Array, "..."]:
         self._require_own_trace()

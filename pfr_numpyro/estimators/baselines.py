@@ -6,7 +6,7 @@ and standardises the columns. Rows that share a value of ``groups`` stay in one 
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
@@ -81,21 +81,28 @@ def fit_logistic_ridge(
     y: ArrayLike,
     groups: ArrayLike | None = None,
     *,
-    scoring: str = "neg_brier_score",
+    scoring: Literal["neg_brier_score", "neg_log_loss"] = "neg_brier_score",
     decades: int = 7,
 ) -> Pipeline:
-    """Logistic regression on two classes, with the ridge penalty of best cross-validated ``scoring``.
+    """Logistic regression on any classes, with the ridge penalty of best cross-validated ``scoring``.
 
     The penalties tried fall over ``decades`` powers of ten, from one that leaves nearly the intercept alone.
     """
 
+    def score(model: LogisticRegression, X: Predictors, y: Response) -> float:
+        """scikit-learn's own scorers fail on a fold that lacks a class."""
+        probabilities, is_class = model.predict_proba(X), y[:, None] == model.classes_
+        if scoring == "neg_log_loss":
+            return np.log(np.maximum((probabilities * is_class).sum(axis=1), np.finfo(float).eps)).mean()
+        return -((probabilities - is_class) ** 2).sum(axis=1).mean()
+
     def tune(X: Predictors, y: Response, splits: Splits) -> LogisticRegression:
-        model = LogisticRegression(solver="newton-cholesky")
+        model = LogisticRegression(solver="newton-cholesky" if len(np.unique(y)) == 2 else "newton-cg")
         penalties = np.sum(X**2) * np.logspace(1, 1 - decades, 2 * decades + 1)
         # scikit-learn 1.10 replaced C by its inverse.
         grid = {"alpha": penalties} if "alpha" in model.get_params() else {"C": 1 / penalties}
-        search = GridSearchCV(model, grid, cv=splits, scoring=scoring, refit=False)
-        return model.set_params(**search.fit(X, y == y[0]).best_params_)
+        search = GridSearchCV(model, grid, cv=splits, scoring=score, refit=False)
+        return model.set_params(**search.fit(X, y).best_params_)
 
     return _fit(X, y, groups, tune, stratify=True)
 

@@ -9,6 +9,8 @@ import pandas as pd
 from jaxtyping import Int
 
 from pfr_numpyro.estimators.covariance_fit import worst_tenth
+from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.joint_tree import response_labels
 from pfr_numpyro.estimators.regression_outliers import count_findings
 from pfr_numpyro.run.convergence import judged, shortfalls
 from pfr_numpyro.run.diagnostics import summarize
@@ -17,10 +19,10 @@ ROWS = 5
 PROB = 0.9
 
 
-def strongest_predictors(model: Any, count: int) -> Int[np.ndarray, " count"]:
+def strongest_predictors(model: Any, count: int) -> Int[np.ndarray, "*response count"]:
     """The positions of a regression's largest coefficients, each times its column's scale in the fit."""
     size = np.abs(model.coef_ * model.idata_["constant_data"]["scale"].values)
-    return np.argsort(-size, kind="stable")[:count]
+    return np.argsort(-size, kind="stable")[..., :count]
 
 
 def is_nonlinear(model: Any) -> bool:
@@ -46,7 +48,7 @@ def summary_html(model: Any) -> str:
         index_names=False,
         border=0,
     )
-    if hasattr(model, "term_shares") and "share" in model.idata_["posterior"]:
+    if hasattr(model, "term_shares") and "share" in model.idata_["posterior"] and model.coef_.ndim == 1:
         shares = model.term_shares(PROB).to_html(float_format="{:.0%}".format, index_names=False, border=0)
         numbers += f"<p>Each term's share of the explained variance, with {PROB:.0%} intervals:</p>{shares}"
     # The classes keep Jupyter from typesetting labels that hold dollar signs.
@@ -58,16 +60,23 @@ def summary_html(model: Any) -> str:
 
 def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     posterior = model.idata_["posterior"]
-    rows = model.idata_["observed_data"].sizes["observation"]
+    rows, responses = model.idata_["observed_data"].sizes["observation"], response_labels(model.idata_)
     sparse = hasattr(model, "inclusion_probability_")
     divided = sparse and model.chain_agreement()["disagree"].any()
-    lines = [f"{rows:,} responses, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
+    counted = f"{rows:,} responses" if responses is None else f"{rows:,} samples"
+    lines = [f"{counted}, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
     counts = count_findings(model.training_outliers()) if "training" in model.idata_.children else {}
     if found := [f"{name}: {count:,}" for name, count in counts.items() if count]:
         lines.append(f"In the training rows, {'; '.join(found)}. See training_outliers()")
     if done := model._features.describe():
         lines.append(done)
     lines.append(describe_spectrum(model.spectrum_))
+    part = " of the linear part" * is_nonlinear(model)
+    if responses is not None:
+        kind = "classes" if hasattr(model, "classes_") else "responses"
+        lines.append(f"One fit of {len(responses)} {kind}: {name_some(responses)}")
+        caption = f"The strongest coefficient{part} for each, with {PROB:.0%} intervals:"
+        return lines, caption, _strongest_of_each(model, responses)
     if "residual_sd" in posterior:
         lines.append(f"Residual standard deviation {posterior['residual_sd'].values.mean():.3g}")
     else:
@@ -83,8 +92,14 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
         )
         lines.append(f"Predictors more likely in than out: {included:,}; with a direct effect: {direct:,}")
         table["inclusion"] = model.inclusion_probability_[top]
-    part = " of the linear part" * is_nonlinear(model)
     return lines, f"The strongest coefficients{part}, with {PROB:.0%} intervals:", table
+
+
+def _strongest_of_each(model: Any, responses: pd.Index) -> pd.DataFrame:
+    top = strongest_predictors(model, 1)[:, 0]
+    draws = model.idata_["posterior"]["beta"].values[..., np.arange(len(top)), top]
+    labels = pd.MultiIndex.from_arrays([responses, model._labels.to_flat_index()[top]])
+    return summarize(draws, labels, PROB)
 
 
 def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:

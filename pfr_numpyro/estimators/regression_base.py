@@ -1,5 +1,6 @@
 """What the regressor and the classifier share."""
 
+import copy
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,11 +14,20 @@ from pfr_numpyro.estimators.bands import band_table, clear_bands
 from pfr_numpyro.estimators.base import require_flag
 from pfr_numpyro.estimators.defining_columns import rank_columns
 from pfr_numpyro.estimators.features import fit_features
-from pfr_numpyro.estimators.inputs import Table
+from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.joint_run import make_joint
+from pfr_numpyro.estimators.joint_tree import (
+    add_responses,
+    by_response,
+    marginal_posteriors,
+    one_response,
+    response_labels,
+)
 from pfr_numpyro.estimators.regression_design import (
     MIN_ROWS,
     Design,
     Response,
+    SeparateFits,
     read_response,
     refuse_covariate_gaps,
 )
@@ -144,16 +154,31 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
     def _encode_response(self, y: pd.Series) -> Response:
         raise NotImplementedError
 
-    def _read_training(self, X: Any, y: Any, groups: Any, robust: bool) -> Training:
-        features, rows, is_covariate = fit_features(X, self.covariates, read_steps(self.preprocess), robust)
-        table = rows.table
+    def _read_response(self, y: Any, table: Table) -> Response:
         y = read_response(y, table, type(self).__name__)
         if y.count() < MIN_ROWS:
             raise ValueError(
                 f"y has {y.count()} sample(s) that are not NaN, and a fit needs at least {MIN_ROWS}."
             )
-        response, groups = self._encode_response(y), read_groups(groups, table)
-        require_room(len(y), len(table.labels), self.num_chains, self.n_factors)
+        return self._encode_response(y)
+
+    def _can_fit_jointly(self) -> bool:
+        """Tags read it, so it must not raise on a bad setting."""
+        return not self.sparse and getattr(self.prior, "family", self.prior) != "paper"
+
+    def _read_training(self, X: Any, y: Any, groups: Any, robust: bool) -> Training:
+        features, rows, is_covariate = fit_features(X, self.covariates, read_steps(self.preprocess), robust)
+        table = rows.table
+        response, groups = self._read_response(y, table), read_groups(groups, table)
+        if response.labels is not None and not self._can_fit_jointly():
+            kind, wrapper = "responses", "multioutput.MultiOutputRegressor"
+            if response.numbers_classes:
+                kind, wrapper = "classes", "multiclass.OneVsRestClassifier"
+            raise SeparateFits(
+                f'y has {len(response.labels)} {kind}, and neither sparse=True nor prior="paper" fits them '
+                f"together. Fit each alone, as sklearn.{wrapper} does, or use the defaults."
+            )
+        require_room(len(table.values), len(table.labels), self.num_chains, self.n_factors)
         return prepare_training(
             features,
             rows,
@@ -184,8 +209,10 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         added = read_added_terms(training, wanted, self.nonlinear)
         size = padded_size(n)
         width = p + size * self.nonlinear
-        collapses = collapsing_pays(size, width + capacity + training.covariates.shape[1] + 1, n_groups)
-        caches = BANDS * bool(added.spectrum) + 3 * len(VIEWS) * self.nonlinear
+        count = 0 if (labels := training.response.labels) is None else len(labels)
+        columns = width + capacity + training.covariates.shape[1] + 1
+        collapses = bool(count) or collapsing_pays(size, columns, n_groups)
+        caches = BANDS * bool(added.spectrum) + 3 * len(VIEWS) * self.nonlinear + 2 * count * self.num_chains
         require_room(size, width + n_groups * collapses, self.num_chains, self.n_factors, caches)
         sampler = variant.build(
             prior,
@@ -214,10 +241,15 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data, states = pad_data(data, size), [pad_state(state, size) for state in states]
         data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
-        inputs = data, Units.of(training.design, training.response.scale)
+        parts: Any = sampler, data, states
+        if count:
+            parts = make_joint(
+                sampler, data, states, training.response, training.error_priors, training.robust
+            )
+        inputs = parts[1], Units.of(training.design, training.response, size)
         with numerics(self.dtype):
             job = make_job(
-                InUserUnits(sampler), inputs, states, seed.spawn(1)[0], self._schedule(variant.first_run)
+                InUserUnits(parts[0]), inputs, parts[2], seed.spawn(1)[0], self._schedule(variant.first_run)
             )
         return PreparedRegression(
             job, seed, sampler.likelihood, training, n_factors, floor, added, sampler.explaining_terms, watch
@@ -252,8 +284,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         if likelihood != likelihoods_for(self._response_kind)[0]:
             tree["posterior"].attrs["likelihood"] = likelihood.name
         tree["diagnostics"] = attempt.mixing.to_xarray().assign_attrs(thinning=int(attempt.thinning))
-        left_out = 1.0 * np.isnan(response.values)
-        wrong = run.draws["wrong"].mean(axis=(0, 1))[: len(left_out)] if likelihood.has_errors else left_out
+        wrong = 1.0 * np.isnan(response.values)
+        if "wrong" in run.draws:
+            wrong = np.maximum(wrong, run.draws["wrong"].mean(axis=(0, 1))[: len(wrong)])
         tree["training"] = training_group(samples, wrong, table.row_labels)
         if training.robust and labels.size:
             tree["guard"] = guard_group(table, samples, design)
@@ -263,6 +296,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             tree["selection"] = selection_group(run, factors, ordinary, labels, response.scale)
             axes = factors.loadings
         tree |= factor_groups(run, ordinary, labels, n_factors, floor, axes)
+        tree = tree if response.labels is None else add_responses(tree, run, training)
         self._adopt(xr.DataTree.from_dict(tree), training.features.columns)
         remedy = longer_run(attempt, job.schedule.num_warmup, self.max_seconds is not None)
         warn_if_unconverged(attempt, remedy, unreliable_parts(attempt, table.labels[lagging]))
@@ -279,14 +313,30 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             raise ValueError(f"This model has the likelihood {named!r}, which this release lacks.")
         self._likelihood, self._guard = matches[0], read_guard(idata)
         spectrum, kernels = stored_terms(idata)
-        self._kernels = KernelDraws.of(kernels, idata["posterior"].dataset) if kernels else None
+        self._kernels = [
+            KernelDraws.of(kernels, each) if kernels else None for each in marginal_posteriors(idata)
+        ]
         places = np.flatnonzero(self._design.is_predictor)
         self._stretches = [places[start:stop] for start, stop in spectrum.stretches] if spectrum else []
         self.n_factors_ = len(self._factor_model.loadings)
         self.coef_ = idata["posterior"].dataset["beta"].values.mean(axis=(0, 1), dtype=float)
-        self.intercept_ = float(idata["posterior"].dataset["intercept"].values.mean())
+        self._responses, intercept = response_labels(idata), idata["posterior"].dataset["intercept"].values
+        self.intercept_: Any = (
+            float(intercept.mean()) if self._responses is None else intercept.mean(axis=(0, 1))
+        )
         super()._adopt(idata, columns)._adopt_selection()
         return self
+
+    def _one_response(self, label: Any) -> Self:
+        """A joint fit's draws of one response, or of one class's utility, as a single regression."""
+        check_is_fitted(self)
+        if self._responses is None:
+            raise ValueError("This fit has just one response, or two classes, so there is none to choose.")
+        if label not in (labels := self._responses.tolist()):
+            raise ValueError(
+                f"There is no response or class {label!r}. The fit has {name_some(self._responses)}."
+            )
+        return copy.copy(self)._adopt(one_response(self.idata_, labels.index(label)), self._columns)
 
     def diagnostics(self) -> pd.DataFrame:
         """The worst R-hat, and the least and median ESS, of the coefficients, predictions and noise."""
@@ -300,7 +350,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         its linear part only.
         """
         check_is_fitted(self)
-        table = summarize(self.idata_["posterior"].dataset["beta"].values, self._labels, prob)
+        table = by_response(self.idata_, "beta", lambda draws: summarize(draws, self._labels, prob))
         return table.assign(**self._inclusion_columns()) if self._is_sparse else table
 
     def band_effects(self, bands: Any = None, prob: float = 0.9) -> pd.DataFrame:
@@ -326,10 +376,15 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         check_is_fitted(self)
         if "share" not in self.idata_["posterior"]:
             raise ValueError("This model was saved before format 3, and has no shares. Fit it again.")
-        shares = self.idata_["posterior"].dataset["share"]
-        lower, upper = np.quantile(shares.values, interval_tails(prob), axis=(0, 1))
-        columns = {"share": shares.values.mean(axis=(0, 1), dtype=float), "lower": lower, "upper": upper}
-        return pd.DataFrame(columns, pd.Index(shares["term"].values.tolist(), name="term"))
+        terms = pd.Index(self.idata_["posterior"].dataset["term"].values.tolist(), name="term")
+
+        def table(shares: np.ndarray) -> pd.DataFrame:
+            lower, upper = np.quantile(shares, interval_tails(prob), axis=(0, 1))
+            return pd.DataFrame(
+                {"share": shares.mean(axis=(0, 1), dtype=float), "lower": lower, "upper": upper}, terms
+            )
+
+        return by_response(self.idata_, "share", table)
 
     @property
     def spectrum_(self) -> list[tuple[Any, Any]]:
@@ -364,7 +419,7 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
             raise ValueError(
                 "This model was saved in format 1, which has no record of its rows. Fit it again."
             )
-        return training_table(self.idata_.children["training"].dataset, self._labels)
+        return training_table(self.idata_.children["training"].dataset, self._labels, self._responses)
 
     def outlier_distances(self, X: Any, prob: float = 0.99) -> pd.DataFrame:
         """Each new row's distances within and from the factor space, their limits, and whether it passes one.
@@ -397,20 +452,16 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         weights = None if sample_weight is None else np.asarray(sample_weight)[known]
         return Table(table.values[known], table.columns, None), np.array(y[known].tolist()), weights
 
-    def _predictive(self, X: Any) -> Predictive:
-        values, design = self._read_new(X).values, self._design
+    def _predictives(self, X: Any) -> list[Predictive]:
+        """One for each response, or each of several classes."""
+        values, design, found = self._read_new(X).values, self._design, []
         refuse_covariate_gaps(values[:, design.is_covariate], self._labels[design.is_covariate])
-        sds = self._likelihood.predictive_sd(self.idata_["posterior"]).ravel()
-        sds = np.sqrt(sds**2 + self.idata_["posterior"].attrs.get("scan_variance", 0))
         values, doubt = guard_rows(self._guard, design, values, self._most_doubt)
-        return Predictive(
-            values,
-            doubt,
-            sds,
-            self.idata_,
-            design,
-            self._factor_model,
-            self._kernels,
-            self.coef_,
-            self.intercept_,
-        )
+        values = np.where(design.is_predictor | design.is_covariate, values, 0)
+        means = zip(self._kernels, np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_), strict=True)
+        for posterior, own in zip(marginal_posteriors(self.idata_), means, strict=True):
+            sds = self._likelihood.predictive_sd(posterior).ravel()
+            sds = np.sqrt(sds**2 + posterior.attrs.get("scan_variance", 0))
+            shared = self.idata_.children["factor_draws"], design, self._factor_model
+            found.append(Predictive(values, doubt, sds, posterior, *shared, *own))
+        return found

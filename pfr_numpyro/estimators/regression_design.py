@@ -12,6 +12,8 @@ from pfr_numpyro.estimators.inputs import Table, name_some
 from pfr_numpyro.estimators.scaling import fit_scaling
 
 MIN_ROWS = 3
+# A standardised value is cut here, where it is wrong beyond doubt and a float32 can still square it.
+LARGEST = 1e8
 # The spread of fewer values than this can be far too small by chance, so their column counts as empty.
 FEWEST_VALUES = 5
 
@@ -33,13 +35,33 @@ class Design(NamedTuple):
         return self.standardized(values, self.is_predictor)
 
 
-class Response(NamedTuple):
-    """y as numbers, the centre and divisor that put it on the model's scale, and attributes to save."""
+class SeparateFits(ValueError):
+    """Responses that one fit refuses, although each might be fitted alone."""
 
-    values: Float[np.ndarray, " _"]
-    center: float
-    scale: float
+
+class Response(NamedTuple):
+    """y as numbers, the centre and divisor that put it on the model's scale, and attributes to save.
+
+    A joint fit has ``labels``: those of y's columns, or of the classes that its one column numbers.
+    """
+
+    values: Float[np.ndarray, "_ *column"]
+    center: Any
+    scale: Any
     attrs: dict[str, str]
+    labels: pd.Index | None = None
+
+    @property
+    def standardized(self) -> Float[np.ndarray, "_ *column"]:
+        return np.clip((self.values - self.center) / self.scale, -LARGEST, LARGEST)
+
+    @property
+    def numbers_classes(self) -> bool:
+        return self.labels is not None and self.values.ndim == 1
+
+
+def has_response(y: Float[np.ndarray, "n *column"]) -> Bool[np.ndarray, " n"]:
+    return ~np.isnan(y).reshape(len(y), -1).all(axis=1)
 
 
 def covariate_mask(table: Table, covariates: Any) -> Bool[np.ndarray, " feature"]:
@@ -90,6 +112,17 @@ def read_response(y: Any, table: Table, estimator: str) -> pd.Series:
     if y is None:
         raise ValueError(f"{estimator} requires y to be passed, but the target y is None.")
     return read_column(y, table, "y")
+
+
+def split_responses(y: Any) -> tuple[pd.Index, list[Any]] | None:
+    """The labels and the columns of a y that has several."""
+    if isinstance(y, pd.DataFrame):
+        labels, columns = y.columns.to_flat_index(), [y.iloc[:, at] for at in range(y.shape[1])]
+    else:
+        y = np.array(y, dtype=object) if isinstance(y, list | tuple) else np.asanyarray(y)
+        columns = list(y.T) if y.ndim == 2 else []
+        labels = pd.RangeIndex(len(columns))
+    return (labels, columns) if len(columns) > 1 else None
 
 
 def read_column(values: Any, table: Table, name: str) -> pd.Series:

@@ -14,7 +14,9 @@ from pfr_numpyro.estimators.regression_samples import Samples
 WRONG_PROBABILITY = 0.5
 
 
-def training_group(samples: Samples, wrong: Float[np.ndarray, " sample"], rows: pd.Index) -> xr.Dataset:
+def training_group(
+    samples: Samples, wrong: Float[np.ndarray, "sample *column"], rows: pd.Index
+) -> xr.Dataset:
     """``wrong`` is the probability that each sample's response is wrong."""
     by_sample = {
         "first_row": samples.first_rows,
@@ -23,7 +25,10 @@ def training_group(samples: Samples, wrong: Float[np.ndarray, " sample"], rows: 
         "carries_factor": samples.carries_factor,
         "wrong_probability": np.where(np.isnan(samples.y), np.nan, wrong),
     }
-    variables = {name: ("row", values[samples.of_row]) for name, values in by_sample.items()}
+    variables: dict[str, Any] = {
+        name: (("row", "response")[: values.ndim], values[samples.of_row])
+        for name, values in by_sample.items()
+    }
     cells = zip(("cell_row", "cell_feature"), np.nonzero(samples.gross_cells), strict=True)
     variables |= {name: ("cell", positions) for name, positions in cells}
     group = xr.Dataset(variables, {"row": coordinate(rows)})
@@ -32,12 +37,16 @@ def training_group(samples: Samples, wrong: Float[np.ndarray, " sample"], rows: 
     return group
 
 
-def training_table(group: xr.Dataset, columns: pd.Index) -> pd.DataFrame:
+def training_table(group: xr.Dataset, columns: pd.Index, responses: pd.Index | None) -> pd.DataFrame:
     rows = pd.Index(group["row"].values)
     if "rows" in group.attrs:
         rows, names = decode_labels(group.attrs["rows"]), decode_labels(group.attrs["row_levels"])
         rows = rows.set_names(list(names)) if len(names) == rows.nlevels else rows
     first, weight, wrong = (group[name].values for name in ("first_row", "weight", "wrong_probability"))
+    named = {}
+    if responses is not None and wrong.ndim == 2:
+        named["wrong_responses"] = labels_by_row(wrong > WRONG_PROBABILITY, responses)
+        wrong = np.fmax.reduce(wrong, axis=1)
     cells = np.zeros((len(rows), len(columns)), bool)
     cells[group["cell_row"].values, group["cell_feature"].values] = True
     repeats = np.bincount(first)[first]
@@ -60,7 +69,7 @@ def training_table(group: xr.Dataset, columns: pd.Index) -> pd.DataFrame:
         "carries_factor": group["carries_factor"].values,
         "wrong_probability": wrong,
     }
-    return pd.DataFrame(table, index=rows)
+    return pd.DataFrame(table | named, index=rows)
 
 
 def labels_by_row(cells: Bool[np.ndarray, "n p"], labels: pd.Index) -> list[list[Any]]:

@@ -46,7 +46,8 @@ def guard_rows(
 class Predictive:
     """The distribution of y, or of a probit's latent response, for each row of ``values``.
 
-    ``doubt`` has how far the guard moved each cell. Its effect is added to the row's standard deviation.
+    Unused columns must hold zeros. ``doubt`` has how far the guard moved each cell. Its effect is added to
+    the row's standard deviation.
     """
 
     def __init__(
@@ -54,19 +55,17 @@ class Predictive:
         values: Float[np.ndarray, "n feature"],
         doubt: csr_array,
         sds: Float[np.ndarray, " draw"],
-        idata: xr.DataTree,
+        posterior: xr.Dataset,
+        factor_draws: xr.DataTree,
         design: Design,
         mean_model: FactorModel,
         kernels: KernelDraws | None,
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
-        self.values = np.where(design.is_predictor | design.is_covariate, values, 0)
-        self.gapped = np.isnan(self.values).any(axis=1)
+        self.values, self.gapped = values, np.isnan(values).any(axis=1)
         self.doubt, self.sds, self.design, self.coef, self.intercept = doubt, sds, design, coef, intercept
-        self.factor_draws = idata["factor_draws"]
-        self.mean_model, self.kernels = mean_model, kernels
-        posterior = idata["posterior"]
+        self.factor_draws, self.mean_model, self.kernels = factor_draws, mean_model, kernels
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
         by_chain = np.arange(len(self.betas)).reshape(self.factor_draws.sizes["chain"], -1)
@@ -76,7 +75,7 @@ class Predictive:
         """It needs only the mean coefficients and, for gaps, the mean factor model."""
         mean = self.intercept + self.values @ self.coef
         for rows in self._blocks(self.gapped, len(self.coef)):
-            mean[rows] = self.intercept + self._filled(self.values[rows]) @ self.coef
+            mean[rows] = self.intercept + self.filled(self.values[rows]) @ self.coef
         if self.kernels is not None:
             for rows in self._blocks(np.ones(len(mean), bool)):
                 mean[rows] += np.einsum("gnm,gm->n", self._expand(rows).features, self.kernels.mean)
@@ -129,7 +128,7 @@ class Predictive:
     def _complete(self, rows: Float[np.ndarray, "n feature"]) -> NormalMixture:
         return NormalMixture(*np.broadcast_arrays(self.intercepts + rows @ self.betas.T, self.sds))
 
-    def _filled(self, rows: Float[np.ndarray, "n feature"]) -> Float[np.ndarray, "n feature"]:
+    def filled(self, rows: Float[np.ndarray, "n feature"]) -> Float[np.ndarray, "n feature"]:
         design, is_predictor, rows = self.design, self.design.is_predictor, rows.copy()
         filled = self.mean_model.fill(design.predictors(rows))
         rows[:, is_predictor] = design.center[is_predictor] + filled * design.scale[is_predictor]
@@ -144,12 +143,12 @@ class Predictive:
         masked, moments = MaskedRows.of(predictors), np.empty((2, len(rows), len(draws)))
         for index, place in enumerate(np.ndindex(arrays[0].shape[:2])):
             model = from_stored(*(array[place] for array in arrays))
-            moments[..., index] = model.project(masked, slopes[index])
+            moments[..., index] = [each.ravel() for each in model.project(masked, slopes[index, None])]
         effects, variances = moments
 
         # These few draws supply only the spread and the gaps' effect. The level comes from all draws, so
         # that a gap in an unimportant column leaves the prediction where it was.
-        rows = self._filled(rows)
+        rows = self.filled(rows)
         at_filled = self.intercepts[draws] + rows @ self.betas[draws].T
         level = self.intercept + rows @ self.coef - at_filled.mean(axis=1)
         means = level[:, None] + at_filled + effects - design.predictors(rows) @ slopes.T

@@ -10,8 +10,10 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from joblib import cpu_count
 
 from pfr_numpyro.core.sampler import Clock
-from pfr_numpyro.estimators.regression_design import Design
+from pfr_numpyro.estimators.regression_design import Design, Response
 from pfr_numpyro.regression.collapsed import is_tall
+from pfr_numpyro.regression.joint.sweep import JointSampler
+from pfr_numpyro.regression.padding import grow
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.run.memory import require_memory
 
@@ -20,23 +22,26 @@ class Units(NamedTuple):
     """For each of the user's columns: its place among (β, α, 0), and its coefficient's multiplier."""
 
     source: Int[Array, " feature"]
-    multiplier: Float[Array, " feature"]
-    log_y_scale: Float[Array, ""]
+    multiplier: Float[Array, "*response feature"]
+    log_y_scale: Float[Array, "*row"]
 
     @classmethod
-    def of(cls, design: Design, y_scale: float) -> "Units":
+    def of(cls, design: Design, response: Response, padded_rows: int) -> "Units":
         p, c = design.is_predictor.sum(), design.is_covariate.sum()
         source = np.full(len(design.scale), p + c + 1, np.int32)
         source[design.is_predictor] = np.arange(p)
         source[design.is_covariate] = p + 1 + np.arange(c)
-        return cls._make([source, y_scale / design.scale, np.log(y_scale)])
+        log_scale = np.log(response.scale)
+        if np.ndim(log_scale):
+            log_scale = grow(~np.isnan(response.values) @ log_scale, padded_rows)
+        return cls._make([source, np.divide.outer(response.scale, design.scale), log_scale])
 
 
 @dataclass(frozen=True)
 class InUserUnits:
     """A sampler whose data is (the inner sampler's, ``Units``), so that large draws need no second copy."""
 
-    inner: RegressionSampler
+    inner: RegressionSampler | JointSampler
 
     def sweep(self, key: PRNGKeyArray, state: Any, data: tuple[Any, Units], clock: Clock) -> Any:
         return self.inner.sweep(key, state, data[0], clock)
@@ -44,10 +49,11 @@ class InUserUnits:
     def record(self, state: Any, data: tuple[Any, Units]) -> dict[str, Array]:
         draw, units = self.inner.record(state, data[0]), data[1]
         alpha, log_likelihood = draw.pop("alpha"), draw["log_likelihood"] - units.log_y_scale
-        beta = jnp.concatenate([draw["beta"], alpha, jnp.zeros(1)])[units.source] * units.multiplier
+        beta = jnp.concatenate([draw["beta"], alpha, jnp.zeros_like(alpha[..., :1])], axis=-1)
+        beta = beta[..., units.source] * units.multiplier
         if "kernel_coefficients" in draw:
-            draw["kernel_coefficients"] /= draw["kernel_scale"][:, None]
-        return {**draw, "beta": beta, "level": alpha[0], "log_likelihood": log_likelihood}
+            draw["kernel_coefficients"] /= draw["kernel_scale"][..., None]
+        return {**draw, "beta": beta, "level": alpha[..., 0], "log_likelihood": log_likelihood}
 
     def snapshot(self, state: Any, data: tuple[Any, Units]) -> dict[str, Array]:
         arrays = self.inner.snapshot(state, data[0])

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
 from pfr_numpyro.estimators.inputs import Table, name_some
-from pfr_numpyro.estimators.regression_design import read_column
+from pfr_numpyro.estimators.regression_design import has_response, read_column
 from pfr_numpyro.spectral.gross_values import column_medians, robust_units
 from pfr_numpyro.spectral.kernels import refuse_many_rows
 from pfr_numpyro.spectral.outliers import FEWEST_COLUMNS, Screen, screen
@@ -34,7 +34,7 @@ class Samples(NamedTuple):
     """
 
     values: Float[np.ndarray, "sample feature"]
-    y: Float[np.ndarray, " sample"]
+    y: Float[np.ndarray, "sample *column"]
     groups: Int[np.ndarray, " sample"] | None
     distance: Float[np.ndarray, " sample"]
     weights: Float[np.ndarray, " sample"]
@@ -50,15 +50,15 @@ class Samples(NamedTuple):
     def ordinary(self) -> Bool[np.ndarray, " sample"]:
         return self.weights == 1
 
-    def scan_variance(
-        self, rows: Float[np.ndarray, "n feature"], coef: Float[np.ndarray, " feature"]
-    ) -> float:
-        """What one scan's noise adds to the variance of a prediction, beyond that of the averaged samples."""
+    def scan_covariance(
+        self, rows: Float[np.ndarray, "n feature"], coef: Float[np.ndarray, "m feature"]
+    ) -> Float[np.ndarray, "m m"]:
+        """What one scan's noise adds to that of m predictions, beyond that of the averaged samples."""
         counts = np.bincount(self.of_row)
         if not (freedom := (counts - 1) @ self.ordinary):
-            return 0.0
-        scatter = np.nan_to_num(np.where(self.gross_cells, np.nan, rows) - self.values[self.of_row]) @ coef
-        return float(scatter**2 @ self.ordinary[self.of_row] / freedom * (1 - np.mean(1 / counts)))
+            return np.zeros((len(coef), len(coef)))
+        scatter = coef @ np.nan_to_num(np.where(self.gross_cells, np.nan, rows) - self.values[self.of_row]).T
+        return scatter * self.ordinary[self.of_row] @ scatter.T / freedom * (1 - np.mean(1 / counts))
 
 
 def read_groups(groups: Any, table: Table) -> Codes | None:
@@ -77,21 +77,34 @@ def read_groups(groups: Any, table: Table) -> Codes | None:
 
 def gather_samples(
     rows: Float[np.ndarray, "n feature"],
-    y: Float[np.ndarray, " n"],
+    y: Float[np.ndarray, "n *column"],
     groups: Codes | None,
     screened: Bool[np.ndarray, " feature"],
     robust: bool,
     nonlinear: bool = False,
+    nominal: bool = False,
 ) -> Samples:
-    """Only the ``screened`` columns can show a repeat or hold a gross cell, and only in a ``robust`` fit."""
-    of_row = pd.factorize(_sample_of_each_row(rows[:, screened], y, groups, robust))[0]
+    """Only the ``screened`` columns can show a repeat or hold a gross cell, and only in a ``robust`` fit.
+
+    The numbers of a ``nominal`` y merely name classes.
+    """
+    responses = pd.DataFrame(y)
+    finest = responses[responses.nunique().idxmax()].to_numpy()
+    of_row = pd.factorize(_sample_of_each_row(rows[:, screened], finest, groups, robust, nominal))[0]
+    of_row = of_row if y.ndim == 1 else _split_where_others_differ(of_row, responses, finest)
     if nonlinear:
         refuse_many_rows(int(of_row.max()) + 1)
-    sample_y, gross_cells = pd.Series(y).groupby(of_row).median().to_numpy(), np.zeros(rows.shape, bool)
+    sample_y = responses.groupby(of_row).median().to_numpy().reshape(-1, *y.shape[1:])
+    gross_cells = np.zeros(rows.shape, bool)
     if robust and len(sample_y) < len(y):
         gross_cells = np.outer(_spoiled_scans(rows[:, screened], of_row), screened) & ~np.isnan(rows)
     values = _average(np.where(gross_cells, np.nan, rows), of_row)
-    found = screen(values[:, screened], sample_y) if robust else Screen.blank(len(values), screened.sum())
+    vouching = (
+        np.where(np.isnan(sample_y), np.nan, sample_y == np.unique(y[~np.isnan(y)])[:, None]).T
+        if nominal
+        else sample_y
+    )
+    found = screen(values[:, screened], vouching) if robust else Screen.blank(len(values), screened.sum())
     if found.cells.any():
         # Of a sample's scans, only those that made its mean gross lose the cell.
         center = column_medians(values[:, screened])
@@ -101,20 +114,29 @@ def gather_samples(
 
     effects = None
     if groups is not None:
-        of_sample, labelled = pd.Series(groups).groupby(of_row).first().to_numpy(), ~np.isnan(sample_y)
+        of_sample, labelled = pd.Series(groups).groupby(of_row).first().to_numpy(), has_response(sample_y)
         seen = np.unique(of_sample[labelled])
         if 1 < len(seen) <= labelled.sum() - FEWEST_CONTRASTS:
             effects = np.searchsorted(seen, of_sample) * labelled
     return Samples(values, sample_y, effects, *found[1:], of_row, gross_cells)
 
 
+def _split_where_others_differ(
+    of_row: Codes, responses: pd.DataFrame, finest: Float[np.ndarray, " n"]
+) -> Codes:
+    """Rows that repeat the ``finest`` response are no repeats if another truly varies among them."""
+    columns = [each for each in responses.to_numpy().T if not np.array_equal(each, finest, equal_nan=True)]
+    varying = [each for each in columns if _share_within(each[:, None], of_row, 0.0) > OWN_READINGS]
+    return pd.DataFrame(of_row).groupby([of_row, *varying], sort=False, dropna=False).ngroup().to_numpy()
+
+
 def _sample_of_each_row(
-    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Codes | None, robust: bool
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Codes | None, robust: bool, nominal: bool
 ) -> Codes:
     if groups is not None and groups.max() + 1 < len(y):
         # A random effect would read nearly equal responses as proof that X has no effect.
         own_readings = pd.Series(y).nunique() > 2 and _share_within(y[:, None], groups) < OWN_READINGS
-        if own_readings and _share_within(X, groups) < ALIKE_ROWS:
+        if own_readings and not nominal and _share_within(X, groups) < ALIKE_ROWS:
             return groups
         if _ties_mark_repeats(y, groups):
             # A scan without a response belongs to its group's sample, if that has just one.
@@ -125,7 +147,7 @@ def _sample_of_each_row(
             return keys.groupby([*keys], dropna=False).ngroup().to_numpy()
     if not robust:
         return np.arange(len(y))
-    return find_repeats(X, y, np.zeros(len(y), int) if groups is None else groups)
+    return find_repeats(X, y, np.zeros(len(y), int) if groups is None else groups, nominal)
 
 
 def _ties_mark_repeats(y: Float[np.ndarray, " n"], groups: Codes) -> bool:
@@ -143,13 +165,13 @@ def _ties_mark_repeats(y: Float[np.ndarray, " n"], groups: Codes) -> bool:
     return between < CHANCE_SHARE * tied or 1 - tied < CHANCE_SHARE * (1 - by_chance)
 
 
-def _share_within(X: Float[np.ndarray, "n p"], groups: Codes) -> float:
+def _share_within(X: Float[np.ndarray, "n p"], groups: Codes, default: float = 1.0) -> float:
     """The share of the columns' variance that lies within the groups, with wild cells cut back."""
     units = pd.DataFrame(np.clip(robust_units(X)[0], -SPOILED, SPOILED))
     by_group = units.groupby(groups)
     freedom = (by_group.count() - 1).clip(lower=0).sum().sum()
     squares = ((units - by_group.transform("mean")) ** 2).sum().sum()
-    return float(squares / freedom / units.var().mean()) if freedom else 1.0
+    return float(squares / freedom / units.var().mean()) if freedom else default
 
 
 def _spoiled_scans(X: Float[np.ndarray, "n p"], of_row: Codes) -> Bool[np.ndarray, " n"]:

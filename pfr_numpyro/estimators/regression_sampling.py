@@ -41,7 +41,7 @@ def sample_regression(
     run, thinning = run_chains(job, watch), job.schedule.thinning
     draw_bytes = size_in_bytes({key: like for key, like in job.kept.items() if key[0] == "draws"})
     most_draws = min(MOST_DRAWS, max(int(MOST_BYTES / draw_bytes * run.num_draws), 2 * run.num_draws))
-    lagging = np.zeros(run.draws["beta"].shape[2], bool)
+    lagging = np.zeros(run.draws["beta"].shape[-1], bool)
     while True:
         made = run.num_draws * thinning
         last = made >= most_sweeps or watch.expired
@@ -85,11 +85,12 @@ def _judge(
 ) -> tuple[Attempt[Run], Bool[np.ndarray, " _"]]:
     """The worst R-hat and the least and median ESS of each quantity, and which of β's ``columns`` lag."""
     quantities = {"beta": run.draws["beta"][..., columns], "predictions": run.draws["fitted"]}
-    quantities |= {name: run.draws[name][..., None] for name in noise_sites}
-    found = {name: mixing(draws) for name, draws in quantities.items()}
+    quantities |= {name: run.draws[name] for name in noise_sites}
+    found = {name: mixing(draws.reshape(*draws.shape[:2], -1)) for name, draws in quantities.items()}
     table = pd.DataFrame(
         [each.overall() for each in found.values()], pd.Index(list(found), object, name="quantity")
     )
     divided = any(chains_disagree(run.draws[name]).any() for name in INDICATORS if name in run.draws)
     attempt = Attempt(run, (len(run.states), run.num_draws), thinning, table, run.seconds, divided)
-    return attempt, falls_short(*found["beta"])
+    lagging = falls_short(*found["beta"]).reshape(quantities["beta"].shape[2:])
+    return attempt, np.atleast_2d(lagging).any(axis=0)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from pfr_numpyro.estimators.inputs import Table
 from pfr_numpyro.estimators.labels import coordinate
-from pfr_numpyro.estimators.regression_design import Design, Response
+from pfr_numpyro.estimators.regression_design import Design, Response, has_response
 from pfr_numpyro.estimators.regression_samples import Samples
 from pfr_numpyro.regression.factor_model import STORED, from_stored, held_out_distances, mean_loadings
 from pfr_numpyro.run.runner import Run
@@ -32,39 +32,47 @@ def posterior_groups(
     term_names: Sequence[str],
 ) -> dict[str, xr.Dataset]:
     """The groups in the user's units. A sample has its first row's label, and NaN if it has no response."""
-    draws, (y, y_center, y_scale, attrs) = run.draws, response
-    chains, count = draws["level"].shape
-    labelled = ~np.isnan(y)
+    draws, (y, y_center, y_scale, attrs, labels) = run.draws, response
+    (chains, count), labelled = draws["level"].shape[:2], has_response(y)
+    each = DRAW if labels is None else (*DRAW, "response")
     names = {"observation": coordinate(table.row_labels)[samples.first_rows[labelled]]}
     features = {"feature": coordinate(table.labels)}
     steps = {"chain": np.arange(chains), "draw": np.arange(count)}
 
-    at_center = np.array([np.einsum("df,f->d", chain, design.center) for chain in draws["beta"]])
+    at_center = np.array([np.einsum("...f,f->...", chain, design.center) for chain in draws["beta"]])
     posterior = {
-        "beta": ((*DRAW, "feature"), draws["beta"]),
-        "intercept": (DRAW, y_center + y_scale * draws["level"].astype(float) - at_center),
+        "beta": ((*each, "feature"), draws["beta"]),
+        "intercept": (each, y_center + y_scale * draws["level"].astype(float) - at_center),
     }
     units = dict.fromkeys((*noise_sites, "group_sd"), y_scale) | {"error_rate": 1.0}
     posterior |= {
-        name: (DRAW, unit * draws[name].astype(float)) for name, unit in units.items() if name in draws
+        name: (each[: draws[name].ndim], unit * draws[name].astype(float))
+        for name, unit in units.items()
+        if name in draws
     }
-    posterior["share"] = (*DRAW, "term"), draws["share"]
+    posterior["share"] = (*each, "term"), draws["share"]
     if "kernel_scale" in draws:
-        posterior["kernel_scale"] = (*DRAW, "kernel"), y_scale * draws["kernel_scale"].astype(float)
+        scales = np.expand_dims(y_scale, -1) * draws["kernel_scale"].astype(float)
+        posterior["kernel_scale"] = (*each, "kernel"), scales
         posterior["kernel_coefficients"] = (
-            (*DRAW, "kernel", "basis"),
+            (*each, "kernel", "basis"),
             draws["kernel_coefficients"][..., : len(y)],
         )
-    scan_variance = samples.scan_variance(table.values, draws["beta"].mean(axis=(0, 1), dtype=float))
+    coef = draws["beta"].mean(axis=(0, 1), dtype=float)
+    scans = (
+        {}
+        if labels is not None
+        else {"scan_variance": samples.scan_covariance(table.values, coef[None]).item()}
+    )
     log_likelihood = draws["log_likelihood"][..., : len(y)]  # Later rows are padding.
     log_likelihood = log_likelihood if labelled.all() else log_likelihood[..., labelled]
 
     return {
-        "posterior": xr.Dataset(
-            posterior, steps | features | {"term": list(term_names)}, {"scan_variance": scan_variance}
-        ),
+        "posterior": xr.Dataset(posterior, steps | features | {"term": list(term_names)}, scans),
         "log_likelihood": xr.Dataset({"y": ((*DRAW, "observation"), log_likelihood)}, steps | names),
-        "observed_data": xr.Dataset({"y": ("observation", y[labelled])}, names, attrs),
+        "observed_data": xr.Dataset(
+            {"y": (("observation", "response")[: y.ndim], y[labelled])}, names, attrs
+        ),
         "constant_data": xr.Dataset(
             {name: ("feature", value) for name, value in design._asdict().items()}, features
         ),

@@ -1,22 +1,36 @@
-"""Partial factor regression of a continuous response."""
+"""Partial factor regression of one continuous response or several."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 
+from pfr_numpyro.estimators.base import require_count
+from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.labels import coordinate
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
-from pfr_numpyro.estimators.regression_design import Response
+from pfr_numpyro.estimators.regression_design import Response, SeparateFits, split_responses
+from pfr_numpyro.estimators.regression_draws import JointPredictive
+from pfr_numpyro.estimators.regression_predictive import Predictive
 from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.run.diagnostics import interval_tails
 
+MOST_RESPONSES = 24
+
 
 class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
     """Bayesian regression that leans on the predictors' factors without being confined to them.
+
+    A y of several columns gets one joint fit, and any of them may have gaps. ``coef_`` and the tables then
+    start with an axis of responses, and predictions have one after the rows.
 
     Parameters
     ----------
@@ -73,6 +87,28 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
 
     _response_kind = "continuous"
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self._can_fit_jointly()
+        return tags
+
+    def _read_response(self, y: Any, table: Table) -> Response:
+        if (several := split_responses(y)) is None:
+            return super()._read_response(y, table)
+        (labels, columns), values = several, []
+        if len(labels) > MOST_RESPONSES:
+            raise SeparateFits(
+                f"y has {len(labels)} columns, and one fit takes at most {MOST_RESPONSES}. Fit them in sets."
+            )
+        if (repeated := pd.Index(coordinate(labels)).duplicated()).any():
+            raise ValueError(f"y has several columns named {name_some(labels[repeated])}.")
+        for label, column in zip(labels, columns, strict=True):
+            try:
+                values.append(super()._read_response(column, table).values)
+            except ValueError as error:
+                raise ValueError(f"In y's column {label!r}: {error}") from None
+        return Response(np.column_stack(values), 0.0, 1.0, {}, labels)
+
     def _encode_response(self, y: pd.Series) -> Response:
         if y.dtype.kind in "cmM":
             raise ValueError(f"y must hold real numbers, not {y.dtype}.")
@@ -91,22 +127,72 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
             warnings.warn(
                 f"y has only the values {levels[0]:g} and {levels[1]:g}. If they are classes, use "
                 "PartialFactorClassifier, which gives their probabilities.",
-                stacklevel=5,
+                skip_file_prefixes=(str(Path(__file__).parent),),
             )
         return Response(numbers, 0.0, 1.0, {})
 
+    def for_response(self, label: Any) -> Self:
+        """A joint fit's regressor of one response, with the same draws. It can be saved on its own."""
+        return self._one_response(label)
+
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, on request, standard deviation. Gaps in X are integrated out."""
-        predictive = self._predictive(X)
-        return (predictive.mean(), predictive.apply(NormalMixture.std)) if return_std else predictive.mean()
-
-    def predict_interval(self, X: Any, prob: float = 0.9) -> Float[np.ndarray, "n 2"]:
-        """Central intervals that hold each new y with probability ``prob``."""
-        tails = interval_tails(prob)
-        return self._predictive(X).apply(
-            lambda mixture: np.column_stack([mixture.quantile(tail) for tail in tails])
+        parts = self._predictives(X)
+        mean = _side_by_side(parts, Predictive.mean)
+        return (
+            (mean, _side_by_side(parts, lambda part: part.apply(NormalMixture.std))) if return_std else mean
         )
 
+    def predict_interval(self, X: Any, prob: float = 0.9) -> Float[np.ndarray, "n *response 2"]:
+        """Central intervals that hold each new y with probability ``prob``."""
+        tails = interval_tails(prob)
+
+        def ends(mixture: NormalMixture) -> Float[np.ndarray, "row 2"]:
+            return np.column_stack([mixture.quantile(tail) for tail in tails])
+
+        return _side_by_side(self._predictives(X), lambda part: part.apply(ends))
+
+    def predict_draws(
+        self, X: Any, num_draws: int | None = None, *, random_state: Any = None
+    ) -> Float[np.ndarray, "draw n *response"]:
+        """Joint draws of the new rows' responses, for an interval of any sum or ratio of them.
+
+        By default there is one for each draw of the posterior.
+        """
+        if num_draws is not None:
+            require_count("num_draws", num_draws, 1)
+        joint = JointPredictive.of(self._predictives(X), self.idata_)
+        draws = joint.draw(num_draws, np.random.default_rng(random_state))
+        return draws[..., 0] if self._responses is None else draws
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², over the rows that have a response."""
-        return super().score(*self._labelled_rows(X, y, sample_weight))
+        """R², over the rows that have a response. For several, the mean of their R²."""
+        rows = self._read_new(X)
+        if self._responses is None:
+            return super().score(*self._labelled_rows(rows, y, sample_weight))
+        scores = []
+        for index, column in enumerate(self._response_columns(y).values()):
+            known, observed, weights = self._labelled_rows(rows, column, sample_weight)
+            if len(observed):
+                scores.append(
+                    r2_score(observed, self._predictives(known)[index].mean(), sample_weight=weights)
+                )
+        if not scores:
+            raise ValueError("Every y is missing, so there is nothing to score.")
+        return float(np.mean(scores))
+
+    def _response_columns(self, y: Any) -> dict[Any, Any]:
+        """A joint fit's responses in its order. If the fit and y both have names, those are matched."""
+        assert self._responses is not None
+        fitted, (labels, columns) = self._responses, split_responses(y) or (pd.RangeIndex(1), [y])
+        numbered = any(each.equals(pd.RangeIndex(len(each))) for each in (fitted, labels))
+        if len(labels) != len(fitted) or not (numbered or set(labels) == set(fitted)):
+            raise ValueError(f"y must have a column for each fitted response: {name_some(fitted)}.")
+        given = dict(zip(fitted if numbered else labels, columns, strict=True))
+        return {label: given[label] for label in fitted}
+
+
+def _side_by_side(parts: list[Predictive], statistic: Callable[[Predictive], np.ndarray]) -> np.ndarray:
+    """Several responses get an axis after the rows'."""
+    found = [statistic(part) for part in parts]
+    return found[0] if len(found) == 1 else np.stack(found, axis=1)

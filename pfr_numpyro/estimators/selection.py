@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from pfr_numpyro.errors import ConvergenceWarning
 from pfr_numpyro.estimators.feature_mixin import FeatureMixin
 from pfr_numpyro.estimators.inputs import name_some
+from pfr_numpyro.estimators.joint_tree import by_response
 from pfr_numpyro.estimators.regression_design import Design, listed_columns
 from pfr_numpyro.regression.sparse.selection import (
     MOST_DISAGREEMENT,
@@ -31,11 +32,14 @@ class SelectionMixin(FeatureMixin):
     def sign_probabilities(self) -> pd.DataFrame:
         """The probability that each coefficient is negative, zero and positive. Dense fits have it too."""
         check_is_fitted(self)
-        beta = self.idata_["posterior"].dataset["beta"].values
         tests: dict[str, np.ufunc] = {"negative": np.less, "zero": np.equal, "positive": np.greater}
-        return pd.DataFrame(
-            {name: test(beta, 0).mean(axis=(0, 1)) for name, test in tests.items()}, index=self._labels
-        )
+
+        def table(beta: np.ndarray) -> pd.DataFrame:
+            return pd.DataFrame(
+                {name: test(beta, 0).mean(axis=(0, 1)) for name, test in tests.items()}, self._labels
+            )
+
+        return by_response(self.idata_, "beta", table)
 
     def joint_inclusion_probability(self, features: Any, *, direct: bool = False, how: str = "any") -> float:
         """The probability that β, or the ``direct`` effect, is not zero for "any" or "all" of these."""

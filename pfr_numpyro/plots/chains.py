@@ -21,31 +21,35 @@ PANELS = 4
 MOST_PANELS = 24
 
 
-def trace(model: Fitted, features: Any = None, *, ax: Any = None) -> Figure:
+def trace(model: Fitted, features: Any = None, *, response: Any = None, ax: Any = None) -> Figure:
     """The chains of some columns' coefficients or, for ``FactorCovariance``, of their variances.
 
     ``features`` names columns, as ``covariates`` does. Without it, a regression shows its noise and largest
     coefficients, and ``FactorCovariance`` the entries that mixed worst. ``ax`` has axes for each panel.
+    A joint fit shows each response's or class's largest coefficient, unless ``response`` names one.
     """
     from arviz_plots import plot_trace
 
-    return _draw(plot_trace, model, features, ax)
+    return _draw(plot_trace, model, features, response, ax)
 
 
-def ranks(model: Fitted, features: Any = None, *, ax: Any = None) -> Figure:
+def ranks(model: Fitted, features: Any = None, *, response: Any = None, ax: Any = None) -> Figure:
     """For the panels of ``trace``, how far each chain's ranks are from uniform. Flat lines are good."""
     from arviz_plots import plot_rank
 
     with warnings.catch_warnings():
         # arviz-plots 1.3 calls xarray by a deprecated name, which the user can do nothing about.
         warnings.filterwarnings("ignore", "Dataset.to_array is deprecated", FutureWarning)
-        return _draw(plot_rank, model, features, ax)
+        return _draw(plot_rank, model, features, response, ax)
 
 
-def _draw(plot: Any, model: Fitted, features: Any, ax: Any) -> Figure:
+def _draw(plot: Any, model: Fitted, features: Any, response: Any, ax: Any) -> Figure:
     from arviz_plots import PlotCollection
 
     require_fitted(model)
+    if response is not None:
+        require_fitted(model, regression=True)
+        model = model._one_response(response)  # type: ignore[union-attr]
     titles, draws = _quantities(model, features)
     if draws.shape[1] < MIN_DRAWS:
         raise ValueError(
@@ -89,11 +93,25 @@ def _quantities(model: Fitted, features: Any) -> tuple[list[str], Float[np.ndarr
         titles = [f"Σ[{short(names[row])}, {short(names[col])}]" for row, col in zip(rows, cols, strict=True)]
         return titles, model.posterior_.entry_draws(rows, cols)
     posterior, titles, draws = model.idata_["posterior"], [], []
+    part = ", linear part" * is_nonlinear(model)
+    if (responses := model._responses) is not None:
+        chosen = (
+            strongest_predictors(model, 1) if positions is None else np.tile(positions, (len(responses), 1))
+        )
+        rows, cols = np.indices(chosen.shape)[0].ravel(), chosen.ravel()
+        if positions is not None and len(rows) > MOST_PANELS:
+            raise ValueError(
+                f"That makes {len(rows)} panels, and the most is {MOST_PANELS}. Name one response."
+            )
+        titles = [
+            f"β[{short(responses[row])}, {short(names[col])}]{part}"
+            for row, col in zip(rows, cols, strict=True)
+        ]
+        return titles, posterior["beta"].data[..., rows, cols]
     if positions is None:
         scalar = "residual_sd" if "residual_sd" in posterior else "intercept"
         titles, draws = [scalar], [posterior[scalar].data[..., None]]
         positions = strongest_predictors(model, PANELS - 1)
-    part = ", linear part" * is_nonlinear(model)
     titles += [f"β[{short(names[position])}]{part}" for position in positions]
     return titles, np.concatenate([*draws, posterior["beta"].data[..., positions]], axis=-1)
 

@@ -1,5 +1,6 @@
 """A regression's coefficients, their inclusion probabilities, and its predictions."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from pfr_numpyro.plots.canvas import (
     short,
 )
 from pfr_numpyro.plots.columns import FeatureAxis, feature_axis
+from pfr_numpyro.plots.responses import is_joint, panels
 from pfr_numpyro.plots.rows import value_of_each_row
 from pfr_numpyro.plots.structure import require_fitted
 from pfr_numpyro.run.diagnostics import describe
@@ -50,6 +52,7 @@ def coefficients(
     standardized: bool = False,
     wavelengths: Any = None,
     bands: Any = None,
+    response: Any = None,
     ax: Axes | None = None,
 ) -> Figure:
     """The predictors' mean coefficients and central intervals: for spectra, a curve in a band.
@@ -57,9 +60,14 @@ def coefficients(
     ``standardized`` multiplies each by its column's scale in the fit, so that columns in different units
     can be compared. Red marks an interval that excludes zero. Of a nonlinear fit this is the linear part.
     Along a spectrum, shading marks the bands whose sum excludes zero: those that ``band_effects`` finds, or
-    those among ``bands``.
+    those among ``bands``. A joint fit gets a panel for each response or class, unless ``response`` names one.
     """
     require_fitted(model, regression=True)
+    if is_joint(model, response):
+        draw = partial(
+            coefficients, prob=prob, standardized=standardized, wavelengths=wavelengths, bands=bands
+        )
+        return panels(model, response, ax, WIDE, lambda one, _, ax: draw(one, ax=ax))
     columns = feature_axis(model, wavelengths)
     scale = model.idata_["constant_data"]["scale"].data if standardized else 1
     statistics = describe(model.idata_["posterior"]["beta"].data, prob) * scale
@@ -110,14 +118,29 @@ def inclusion(
 
 
 def predictions(
-    model: PartialFactorEstimator, X: Any, y: Any, *, prob: float = 0.9, ax: Axes | None = None
+    model: PartialFactorEstimator,
+    X: Any,
+    y: Any,
+    *,
+    prob: float = 0.9,
+    response: Any = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Predicted against observed y, with central intervals. Red marks an interval that misses.
 
-    For a classifier, the predicted probabilities within each observed class, with mistakes in red. Rows
-    without a y are left out.
+    For a classifier, the probability of the second of two classes, or of the observed one of more, with
+    mistakes in red. Rows without a y are left out. Several responses get a panel each, unless ``response``
+    names one.
     """
     require_fitted(model, regression=True)
+    if isinstance(model, PartialFactorRegressor) and is_joint(model, response):
+
+        def draw(one: Any, label: Any, ax: Axes | None) -> Figure:
+            return predictions(one, X, model._response_columns(y)[label], prob=prob, ax=ax)
+
+        return panels(model, response, ax, SQUARE, draw)
+    if response is not None:
+        raise ValueError("A classifier's predictions are one plot, so it takes no response.")
     observed = value_of_each_row(y, X, "y")
     if not observed.count():
         raise ValueError("Every y is missing, so there is nothing to set the predictions against.")
@@ -143,20 +166,22 @@ def _class_probabilities(
     model: PartialFactorClassifier, X: Any, observed: pd.Series, ax: Axes | None
 ) -> Figure:
     known = observed.notna().to_numpy()
-    second = (observed[known] == model.classes_[1]).to_numpy(bool)
-    unseen = observed[known][~second & (observed[known] != model.classes_[0]).to_numpy(bool)]
-    if len(unseen):
+    is_class = observed[known].to_numpy(object)[:, None] == model.classes_.astype(object)
+    if len(unseen := observed[known][~is_class.any(axis=1)]):
         raise ValueError(f"y holds {name_some(unseen.unique())}, which is not among the fitted classes.")
-    probability = model.predict_proba(X)[known, 1]
-    wrong = (probability > 0.5) != second
-    jitter = (np.arange(len(second)) * GOLDEN_RATIO % 1 - 0.5) * 0.6
+    probabilities, truth, count = model.predict_proba(X)[known], is_class.argmax(axis=1), len(model.classes_)
+    wrong = probabilities.argmax(axis=1) != truth
+    shown, name = probabilities[is_class], "the observed class"
+    if count == 2:
+        shown, name = probabilities[:, 1], short(model.classes_[1])
+    jitter = (np.arange(len(truth)) * GOLDEN_RATIO % 1 - 0.5) * 0.6
     figure, ax = canvas(ax, SQUARE)
     ax.axhline(0.5, color=MUTED, linewidth=0.8, linestyle="--")
-    ax.scatter(second + jitter, probability, c=np.where(wrong, ACCENT, MAIN), **scatter_style(len(second)))
+    ax.scatter(truth + jitter, shown, c=np.where(wrong, ACCENT, MAIN), **scatter_style(len(truth)))
     name_ticks(ax.xaxis, model.classes_)
-    ax.set(xlim=(-0.5, 1.5), ylim=(-0.03, 1.03), xlabel="observed class")
-    ax.set_ylabel(f"probability of {short(model.classes_[1])}", **VERBATIM)
-    brier = np.mean((probability - second) ** 2)
+    ax.set(xlim=(-0.5, count - 0.5), ylim=(-0.03, 1.03), xlabel="observed class")
+    ax.set_ylabel(f"probability of {name}", **VERBATIM)
+    brier = ((probabilities - is_class) ** 2).sum(axis=1).mean() / 2
     ax.set_title(f"{(~wrong).sum():,} of {len(wrong):,} right; Brier score {brier:.3f}")
     return figure
 
@@ -171,7 +196,7 @@ def _shade_bands(
         if lower > 0 or upper < 0:
             x = columns.x[np.searchsorted(columns.positions, band)]
             name, color = BAND_STYLES[bool(lower > 0)]
-            style = {"color": color, "alpha": 0.18, "linewidth": 0, "zorder": 0}
+            style: dict[str, Any] = {"color": color, "alpha": 0.18, "linewidth": 0, "zorder": 0}
             handles[name] = ax.axvspan(x.min() - margin, x.max() + margin, **style)
     if handles:
         ax.legend(handles.values(), handles, fontsize="small", frameon=False)

@@ -109,18 +109,7 @@ def update_collapsed(
     Each is drawn with all the later ones integrated out, so together they are one blocked Gibbs step.
     """
     response, system = state.response, build_system(spec, state, data, design)
-    priors = [spec.noise_prior, *(term.scale_prior or ScalePrior() for term in spec.terms)]
-    moves = jnp.exp(response.log_steps)[:, None] * spec.scale_moves
-    # The kernel holds a scale where it is by steps of size zero.
-    free = jnp.isfinite(response.log_steps) @ spec.scale_moves[:, :-1] > 0
-    step = update_global_scales(
-        stream, system, response.scales, priors, moves, choose_pairs(spec, stream, free)
-    )
-    scales, stretch, factorization, chances = step
-    tuning_rate = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
-    log_steps = response.log_steps + tuning_rate * (chances - TARGET_ACCEPTANCE)
-    response = response.with_each("scale", list(scales[1:]))._replace(sigma=scales[0], log_steps=log_steps)
-
+    response, stretch, factorization = update_scales(spec, stream, response, system, clock)
     weighted_y = design.response
     if response.latent_y is not None:
         response, weighted_y = response._replace(latent_y=stretch * response.latent_y), stretch * weighted_y
@@ -131,22 +120,46 @@ def update_collapsed(
 
     alpha = factorization.draw_alpha(stream)
     target = weighted_y - design.offset - design.covariates @ alpha
-    residual, terms = Residual(target, response.sigma, system.covariance(scales), factorization.root), []
+    residual = Residual(target, response.sigma, system.covariance(response.scales), factorization.root)
     if response.shares is not None:
-        response = response._replace(shares=explained_shares(spec, system, scales, residual))
-    parts = (
-        spec.terms,
-        response.terms,
-        sources(spec, design),
-        gram_functions(spec, state, data, design),
-        free[1:],
-    )
-    for term, each, rows, gram, scale_is_free in zip(*parts, strict=True):
+        response = response._replace(shares=explained_shares(spec, system, response.scales, residual))
+    state, residual = move_terms(spec, stream, state._replace(response=response), data, design, residual)
+    state = state._replace(response=state.response._replace(alpha=alpha))
+    return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+
+
+def free_scales(spec: Specification, response: ResponseState) -> Bool[Array, " scale"]:
+    """The kernel holds a scale where it is by steps of size zero."""
+    return jnp.isfinite(response.log_steps) @ spec.scale_moves[:, :-1] > 0
+
+
+def update_scales(
+    spec: Specification, stream: Stream, response: ResponseState, system: System, clock: Clock
+) -> tuple[ResponseState, Float[Array, ""], Factorization]:
+    """Targets the global scales, and tunes their steps. The caller applies the latent response's stretch."""
+    priors = [spec.noise_prior, *(term.scale_prior or ScalePrior() for term in spec.terms)]
+    moves = jnp.exp(response.log_steps)[:, None] * spec.scale_moves
+    pairs = choose_pairs(spec, stream, free_scales(spec, response))
+    step = update_global_scales(stream, system, response.scales, priors, moves, pairs)
+    scales, stretch, factorization, chances = step
+    tuning_rate = jnp.where(clock.warming_up, 2 / jnp.sqrt(clock.sweep + 10.0), 0)
+    log_steps = response.log_steps + tuning_rate * (chances - TARGET_ACCEPTANCE)
+    response = response.with_each("scale", list(scales[1:]))._replace(sigma=scales[0], log_steps=log_steps)
+    return response, stretch, factorization
+
+
+def move_terms(
+    spec: Specification, stream: Stream, state: State, data: Data, design: WeightedDesign, residual: Residual
+) -> tuple[State, Residual]:
+    """Each term's own moves, with all coefficients integrated out."""
+    response, terms = state.response, []
+    grams, free = gram_functions(spec, state, data, design), free_scales(spec, response)[1:]
+    parts = zip(spec.each_term(response), sources(spec, design), grams, free, strict=True)
+    for (term, each), rows, gram, scale_is_free in parts:
         each, residual = term.move_gram(stream, each, gram, residual, scale_is_free)
         each, residual = term.move_collapsed(stream, each, term.columns(rows, each.local_scale), residual)
         terms.append(each)
-    state = state._replace(response=response._replace(terms=tuple(terms), alpha=alpha))
-    return draw_coefficients(spec, stream, state, design, residual.target, residual.root), residual
+    return state._replace(response=response._replace(terms=tuple(terms))), residual
 
 
 def choose_pairs(
@@ -159,18 +172,29 @@ def choose_pairs(
     return pairs * ((pairs == 0) | free).all(axis=1, keepdims=True)
 
 
+def term_fits(
+    spec: Specification, system: System, scales: Float[Array, " scale"], given: Residual
+) -> Float[Array, "*target term row"]:
+    """Each term's conditional mean given the scales. Groups have none here."""
+    dual = cho_solve((given.root, True), given.target.T)
+    parts = zip(spec.terms, scales[1:], system.grams, strict=True)
+    fits = [scale**2 * (gram @ dual).T for term, scale, gram in parts if term.source != "groups"]
+    return jnp.stack(fits, axis=-2)
+
+
+def shares_of(fits: Float[Array, "*target term row"]) -> Float[Array, "*target term"]:
+    """The variance of each term's conditional mean, over the sum of them all.
+
+    Draws of the coefficients would not do: those of two terms can be large and cancel.
+    """
+    squares = (fits**2).sum(-1)
+    return squares / jnp.maximum(squares.sum(-1, keepdims=True), jnp.finfo(squares.dtype).tiny)
+
+
 def explained_shares(
     spec: Specification, system: System, scales: Float[Array, " scale"], given: Residual
 ) -> Float[Array, " term"]:
-    """The variance of each term's conditional mean given the scales, over the sum of them all.
-
-    Draws of the coefficients would not do: those of two terms can be large and cancel. Groups get no share.
-    """
-    dual = cho_solve((given.root, True), given.target)
-    parts = zip(spec.terms, scales[1:], system.grams, strict=True)
-    fits = jnp.stack([scale**2 * (gram @ dual) for term, scale, gram in parts if term.source != "groups"])
-    squares = (fits**2).sum(1)
-    return squares / jnp.maximum(squares.sum(), jnp.finfo(squares.dtype).tiny)
+    return shares_of(term_fits(spec, system, scales, given))
 
 
 def move_latent(

@@ -1,9 +1,11 @@
 """y's regression with its coefficients integrated out: the one n × n system that all terms share.
 
 Each row is multiplied by the root of its weight. The response less its offset is then N(Cα, M), where
-M = σ²I + Σ s² K over the terms' scales and Gram matrices, and α has a wide normal prior.
+M = σ²I + Σ s² K over the terms' scales and Gram matrices, and α has a wide normal prior. Several responses
+that are independent and share M lie along a leading axis, ``target``.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from pfr_numpyro.core.low_rank import cholesky
@@ -36,7 +38,7 @@ class WeightedDesign(NamedTuple):
     scores: Float[Array, "row k"]
     covariates: Float[Array, "row c"]
     groups: Float[Array, "row g"]
-    response: Float[Array, " row"]
+    response: Float[Array, "*target row"]
     offset: Float[Array, " row"]
     n_observed: Float[Array, ""]
     features: dict[int, Float[Array, "row basis"]] = {}  # noqa: RUF012
@@ -48,7 +50,7 @@ class WeightedDesign(NamedTuple):
     @property
     def tall(self) -> bool:
         n_columns = sum(block.shape[1] for block in self.regressors)
-        return is_tall(len(self.response), n_columns) and not self.features
+        return is_tall(len(self.offset), n_columns) and not self.features
 
     def compressed(self) -> "WeightedDesign":
         """The same inner products between all columns, in no more rows than there are columns."""
@@ -59,7 +61,8 @@ class WeightedDesign(NamedTuple):
         rows = jnp.sqrt(jnp.maximum(values, 0))[:, None] * vectors.T
         ends = np.cumsum([block.shape[1] for block in self.regressors])
         *regressors, rest = jnp.hsplit(rows, ends)
-        return WeightedDesign._make([*regressors, rest[:, 0], rest[:, 1], self.n_observed, {}])
+        response = rest[:, :-1].T.reshape(*self.response.shape[:-1], -1)
+        return WeightedDesign._make([*regressors, response, rest[:, -1], self.n_observed, {}])
 
 
 class Factorization(NamedTuple):
@@ -68,18 +71,24 @@ class Factorization(NamedTuple):
     log_likelihood: Float[Array, ""]
     root: Float[Array, "row row"]
     covariate_root: Float[Array, "c c"]
-    covariate_whitened: Float[Array, " c"]
+    covariate_whitened: Float[Array, "*target c"]
 
-    def draw_alpha(self, stream: Stream) -> Float[Array, " c"]:
+    def draw_alpha(self, stream: Stream) -> Float[Array, "*target c"]:
         """From its normal conditional, with the other coefficients integrated out."""
-        whitened = self.covariate_whitened + stream.normal(len(self.covariate_whitened))
-        return solve_triangular(self.covariate_root, whitened, lower=True, trans=1)
+        whitened = self.covariate_whitened + stream.normal(*self.covariate_whitened.shape)
+        return solve_triangular(self.covariate_root, whitened.T, lower=True, trans=1).T
+
+    def precision(self, covariates: Float[Array, "row c"]) -> tuple[Float[Array, "row row"], Array]:
+        """The response's, with α integrated out, and the map from the response to ``covariate_whitened``."""
+        inverse = cho_solve((self.root, True), jnp.eye(len(self.root)))
+        to_alpha = solve_triangular(self.covariate_root, covariates.T @ inverse, lower=True)
+        return inverse - to_alpha.T @ to_alpha, to_alpha
 
 
 class Residual(NamedTuple):
     """What α leaves of the response. It is N(0, ``covariance``), whose Cholesky factor is ``root``."""
 
-    target: Float[Array, " row"]
+    target: Float[Array, "*target row"]
     sigma: Float[Array, ""]
     covariance: Float[Array, "row row"]
     root: Float[Array, "row row"]
@@ -93,22 +102,39 @@ class System(NamedTuple):
     location_scale: float
 
     def covariance(self, scales: Float[Array, " scale"]) -> Float[Array, "row row"]:
-        noise = scales[0] ** 2 * jnp.eye(len(self.design.response))
+        noise = scales[0] ** 2 * jnp.eye(len(self.design.offset))
         return sum((scale**2 * gram for scale, gram in zip(scales[1:], self.grams, strict=True)), noise)
 
     def factorize(self, scales: Float[Array, " scale"], log_stretch: Array | float = 0.0) -> Factorization:
         """The likelihood, with α integrated out and the response multiplied by exp(``log_stretch``)."""
-        design, (rows, c) = self.design, self.design.covariates.shape
-        root = cholesky(self.covariance(scales))
+        design = self.design
         target = jnp.exp(log_stretch) * design.response - design.offset
-        whitened = solve_triangular(root, jnp.column_stack([design.covariates, target]), lower=True)
-        # The last pivot of this bordered matrix is 1 plus the target's quadratic form.
-        border = cholesky(whitened.T @ whitened + jnp.diag(jnp.array([self.location_scale**-2] * c + [1.0])))
-        log_determinant = jnp.log(jnp.concatenate([jnp.diag(root), jnp.diag(border)[:c]])).sum()
+        found = integrate_alpha(
+            cholesky(self.covariance(scales)), design.covariates, target, self.location_scale
+        )
         # The determinant has a σ for each row here, and should have one for each observation.
-        log_determinant += (design.n_observed - rows) * jnp.log(scales[0])
-        log_likelihood = design.n_observed * log_stretch - log_determinant - border[c, c] ** 2 / 2
-        return Factorization(log_likelihood, root, border[:c, :c], border[c, :c])
+        each = design.n_observed * log_stretch - (design.n_observed - len(design.offset)) * jnp.log(scales[0])
+        return found._replace(log_likelihood=found.log_likelihood + count_targets(target) * each)
+
+
+def count_targets(target: Float[Array, "*target row"]) -> int:
+    return math.prod(target.shape[:-1])
+
+
+def integrate_alpha(
+    root: Float[Array, "row row"],
+    covariates: Float[Array, "row c"],
+    target: Float[Array, "*target row"],
+    location_scale: float,
+) -> Factorization:
+    """That of a target which is N(Cα, M), given M's Cholesky factor."""
+    c, count = covariates.shape[1], count_targets(target)
+    whitened = solve_triangular(root, jnp.column_stack([covariates, target.T]), lower=True)
+    # The squares in the last block of this bordered factor sum to 1 plus the quadratic form of each target.
+    border = cholesky(whitened.T @ whitened + jnp.diag(jnp.array([location_scale**-2] * c + [1.0] * count)))
+    log_determinant = jnp.log(jnp.concatenate([jnp.diag(root), jnp.diag(border)[:c]])).sum()
+    log_likelihood = -count * log_determinant - (border[c:, c:] ** 2).sum() / 2
+    return Factorization(log_likelihood, root, border[:c, :c], border[c:, :c].reshape(*target.shape[:-1], c))
 
 
 def update_global_scales(
@@ -128,7 +154,7 @@ def update_global_scales(
     probability.
     """
     prior = ScalePrior._make(jnp.array(field) for field in zip(*priors, strict=True))
-    sizes = jnp.stack([len(system.design.response), *map(jnp.trace, system.grams)])
+    sizes = jnp.stack([len(system.design.offset), *map(jnp.trace, system.grams)])
     log_sizes = jnp.log(jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny))
     exchanges = jnp.pad(pairs, ((0, 0), (0, 1)))
     direction, height, length = stream.uniform(3, 1 + len(moves) + len(pairs))
@@ -179,7 +205,7 @@ class Probe(NamedTuple):
     whitened: Float[Array, " row"]
     direction: Float[Array, " row"]
     overlap: Float[Array, " column"]
-    linear: Float[Array, ""]
+    linear: Float[Array, "*target"]
 
 
 class ColumnEvidence(NamedTuple):
@@ -187,16 +213,16 @@ class ColumnEvidence(NamedTuple):
 
     whitener: Float[Array, "row row"]
     precision: Float[Array, " column"]
-    linear: Float[Array, " column"]
+    linear: Float[Array, "*target column"]
 
     def probe(
-        self, column: Float[Array, " row"], blocks: Sequence[Array], target: Float[Array, " row"]
+        self, column: Float[Array, " row"], blocks: Sequence[Array], target: Float[Array, "*target row"]
     ) -> Probe:
         """``blocks`` hold all the columns, which so need never be copied side by side."""
         whitened = self.whitener @ column
         direction = whitened @ self.whitener
         overlap = jnp.concatenate([direction @ block for block in blocks])
-        return Probe(whitened, direction, overlap, direction @ target)
+        return Probe(whitened, direction, overlap, target @ direction)
 
     def changed(self, probe: Probe, change: Array, inflation: Array | None = None) -> "ColumnEvidence":
         """The evidence after M gains ``change`` ddᵀ, in O(np). ``inflation`` is 1 + ``change`` dᵀM⁻¹d.
@@ -208,5 +234,5 @@ class ColumnEvidence(NamedTuple):
         return ColumnEvidence(
             self.whitener - root_gain * jnp.outer(probe.whitened, probe.direction),
             self.precision - gain * probe.overlap**2,
-            self.linear - gain * probe.linear * probe.overlap,
+            self.linear - (gain * probe.linear)[..., None] * probe.overlap,
         )

@@ -104,7 +104,7 @@ def partial_factor(
     read_rows(block, groups, weights)
     read_added_terms(block, spectrum, kernels)
     kind: ResponseKind = "binary" if binary else "continuous"
-    spec = _specify(
+    spec = specify(
         block, prior, kind, n_factors, sparse=False, robust=robust, spectrum=spectrum, kernels=kernels
     )
     errors = read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
@@ -135,14 +135,14 @@ def sparse_partial_factor(
     block = read_data(Block(RegressionAdapter), X, y, offset, covariates)
     read_rows(block, groups, weights)
     kind: ResponseKind = "binary" if binary else "continuous"
-    spec = _specify(
+    spec = specify(
         block, prior, kind, n_factors, sparse=True, robust=robust, expected=expected_direct_effects
     )
     errors = read_error_prior(block, spec.likelihood, expected_error_rate, suspicion)
     return _state_model(block, spec, noise_floor, errors)
 
 
-def _specify(
+def specify(
     block: Block, prior: Any, kind: ResponseKind, n_factors: Any, sparse: bool, **options: Any
 ) -> RegressionSampler:
     prior, X = RegressionPrior.resolve(prior, dtype=jnp.result_type(float).name), block.inputs["X"]
@@ -183,9 +183,9 @@ def _state_model(
     given_x = jnp.sqrt(sigma**2 + marginal.factor_variance)
     mean, residual_sd = block.inputs["offset"] + block.inputs["design"] @ alpha, given_x
     if spec.kernel_places:
-        mean += _kernel_effects(block, [terms[index] for index in spec.kernel_places])
+        mean += kernel_effects(block, [terms[index] for index in spec.kernel_places])
     if spec.n_groups:
-        mean += _effect_of_each_group(block, terms[-1].coefficients, scales[-1])[
+        mean += effect_of_each_group(block, terms[-1].coefficients, scales[-1])[
             block.inputs["groups"].astype(int)
         ]
         residual_sd = jnp.hypot(given_x, scales[-1])
@@ -202,7 +202,7 @@ def _state_model(
     return PartialFactor(beta, intercept, residual_sd, scores, loadings, psi, x_mean, mean, sigma, y)
 
 
-def _kernel_effects(block: Block, terms: Sequence[TermState]) -> Float[Array, " n"]:
+def kernel_effects(block: Block, terms: Sequence[TermState]) -> Float[Array, " n"]:
     """Under ``Predictive``, each row also draws what the training rows leave open."""
     features, leftover = block.inputs["kernel_features"], block.inputs["kernel_leftover"]
     effects = jnp.einsum("gnm,gm->n", features, jnp.stack([term.coefficients for term in terms]))
@@ -212,7 +212,7 @@ def _kernel_effects(block: Block, terms: Sequence[TermState]) -> Float[Array, " 
     return effects
 
 
-def _effect_of_each_group(block: Block, effects: Float[Array, " fitted"], scale: Any) -> Float[Array, " g"]:
+def effect_of_each_group(block: Block, effects: Float[Array, " fitted"], scale: Any) -> Float[Array, " g"]:
     """Under ``Predictive``, groups past those of the fit are new, and draw their own."""
     new = max(block.facts["n_groups"] - len(effects), 0)
     return jnp.append(effects, scale * jax.random.normal(rows.prediction_key(), (new,))) if new else effects

@@ -19,7 +19,7 @@ def padded_size(n: int) -> int:
     return max(FEWEST_ROWS, min(size for size in (octave * 5 // 4, octave * 3 // 2, 2 * octave) if size >= n))
 
 
-def _grow(array: Any, size: int, axes: tuple[int, ...] = (0,), fill: float = 0) -> Any:
+def grow(array: Any, size: int, axes: tuple[int, ...] = (0,), fill: float = 0) -> Any:
     if array is None:
         return None
     widths = [(0, size - length if axis in axes else 0) for axis, length in enumerate(np.shape(array))]
@@ -31,30 +31,30 @@ def pad_data(data: Data, size: int) -> Data:
     factors, response = data
     by_row = ("y", "weights", "covariates", "groups", "offset")
     factors = factors._replace(
-        **{name: _grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}
+        **{name: grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}
     )
     if factors.gaps is not None and (places := np.flatnonzero(factors.gaps)).size <= (
         room := factors.X.size // FEW_GAPS
     ):
-        factors = factors._replace(gap_places=_grow(places, room, fill=factors.X.size))
+        factors = factors._replace(gap_places=grow(places, room, fill=factors.X.size))
     return Data(
         factors,
         response._replace(
-            **{name: _grow(getattr(response, name), size) for name in by_row},
-            error_prior=response.error_prior._replace(suspicion=_grow(response.error_prior.suspicion, size)),
-            features={index: _grow(columns, size, (0, 1)) for index, columns in response.features.items()},
+            **{name: grow(getattr(response, name), size) for name in by_row},
+            error_prior=response.error_prior._replace(suspicion=grow(response.error_prior.suspicion, size)),
+            features={index: grow(columns, size, (0, 1)) for index, columns in response.features.items()},
         ),
     )
 
 
 def pad_state(state: State, size: int) -> State:
     factors, response = state
-    errors = response.errors and response.errors._replace(flags=_grow(response.errors.flags, size))
+    errors = response.errors and response.errors._replace(flags=grow(response.errors.flags, size))
     return State(
-        factors._replace(scores=_grow(factors.scores, size, (1,)), filled_X=_grow(factors.filled_X, size)),
+        factors._replace(scores=grow(factors.scores, size, (1,)), filled_X=grow(factors.filled_X, size)),
         response._replace(
-            latent_y=_grow(response.latent_y, size),
-            precisions=_grow(response.precisions, size, fill=1),
+            latent_y=grow(response.latent_y, size),
+            precisions=grow(response.precisions, size, fill=1),
             errors=errors,
         ),
     )

@@ -50,7 +50,11 @@ def update_rate(stream: Stream, errors: Errors, data: ResponseData, clock: Clock
     counts += jnp.stack([1, 1 / data.error_prior.rate - 1])
     gammas, success = try_gamma(counts, stream.normal(2), stream.uniform(2))
     rate = jnp.where(success.all(), gammas[0] / gammas.sum(), errors.rate)
-    return Errors(errors.flags, rate, clock.sweep + 1 < jnp.minimum(clock.num_warmup // 2, PLAIN_SWEEPS))
+    return Errors(errors.flags, rate, flags_frozen(clock))
+
+
+def flags_frozen(clock: Clock) -> Bool[Array, ""]:
+    return clock.sweep + 1 < jnp.minimum(clock.num_warmup // 2, PLAIN_SWEEPS)
 
 
 def scan_collapsed(

@@ -62,7 +62,7 @@ class Screen(NamedTuple):
         return cls(np.zeros((n, p), bool), np.full(n, np.nan), np.ones(n), np.zeros(n, bool))
 
 
-def screen(X: Table, y: ByRow | None = None) -> Screen:
+def screen(X: Table, y: Float[np.ndarray, "n *column"] | None = None) -> Screen:
     """A cell is gross if it is far beyond its column's others, and neither the factors nor y explain it."""
     (n, p), deviations = X.shape, X - column_medians(X)
     (_, distance, weights, carriers), suspects = Screen.blank(n, p), gross_values(deviations)
@@ -86,7 +86,8 @@ def screen(X: Table, y: ByRow | None = None) -> Screen:
             sizes = np.nan_to_num(np.abs(deviations[carriers]))
             explained[carriers] |= np.sort(sizes, axis=0)[-2] > sizes / LEAST_JUMP
     cells = suspects & ~explained
-    return Screen(cells if y is None else cells & ~_borne_out(X, cells, y), distance, weights, carriers)
+    vouched = [] if y is None else [_borne_out(X, cells, each) for each in y.reshape(n, -1).T]
+    return Screen(cells & ~np.any(vouched, axis=0), distance, weights, carriers)
 
 
 def _screen_rows(

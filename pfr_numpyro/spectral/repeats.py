@@ -30,25 +30,31 @@ type ByNeighbour = Bool[np.ndarray, "n m"]
 
 
 def find_repeats(
-    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"]
+    X: Float[np.ndarray, "n p"],
+    y: Float[np.ndarray, " n"],
+    groups: Int[np.ndarray, " n"],
+    nominal: bool = False,
 ) -> Int[np.ndarray, " n"]:
-    """A number for each row's sample. Repeats share a group, and their responses agree or are NaN."""
-    samples = _closest_repeats(X, y, groups)
+    """A number for each row's sample. Repeats share a group, and their responses agree or are NaN.
+
+    The numbers of a ``nominal`` y name classes, so there X must tell, however many they are.
+    """
+    samples = _closest_repeats(X, y, groups, nominal)
     _, first, sample = np.unique(samples, return_index=True, return_inverse=True)
     if len(first) == len(y):
         return samples
     # Copies of one scan are closer still than the other scans, which therefore take a second search.
     responses = np.full(len(first), np.nan)
     np.fmax.at(responses, sample, y)
-    return _closest_repeats(X[first], responses, groups[first])[sample]
+    return _closest_repeats(X[first], responses, groups[first], nominal)[sample]
 
 
 def _closest_repeats(
-    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"]
+    X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"], groups: Int[np.ndarray, " n"], nominal: bool
 ) -> Int[np.ndarray, " n"]:
     n, unlabelled = len(y), np.isnan(y)
     _, level, counts = np.unique(y, return_inverse=True, return_counts=True)
-    levels = len(counts) - int(unlabelled.any())
+    levels = 2 if nominal else len(counts) - int(unlabelled.any())
     own_readings = levels >= FEWEST_LEVELS and X.shape[1] >= max(FEWEST_COLUMNS, n / TALL)
     if n < FEWEST_ROWS or not (own_readings or unlabelled.any() or counts.max() > 1):
         return np.arange(n)

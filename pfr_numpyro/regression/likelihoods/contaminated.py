@@ -50,9 +50,10 @@ class ContaminatedProbit(Probit):
         return jnp.full_like(y, -jnp.log(2))
 
     def error_prior(self, X: Float[np.ndarray, "n p"], y: Float[np.ndarray, " n"]) -> ErrorPrior:
-        """Errors are rare beside the smaller class, which must not pass for errors in the larger."""
-        share = np.mean(y[~np.isnan(y)] > 0)
-        return ErrorPrior.even(len(y), ERRORS_BY_SMALLER_CLASS * np.minimum(share, 1 - share))
+        """Errors are rare beside the smallest class, which must not pass for errors in the others."""
+        counts = np.unique(y[~np.isnan(y)], return_counts=True)[1]
+        share = counts.min() / counts.sum() * (len(counts) > 1)
+        return ErrorPrior.even(len(y), ERRORS_BY_SMALLER_CLASS * share)
 
     def distribution_with_errors(self, mean: Array, sd: Array, rate: Array) -> Any:
         import numpyro.distributions as dist

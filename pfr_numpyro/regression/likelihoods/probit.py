@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import log_ndtr, ndtr, ndtri
 from jaxtyping import Float
 
@@ -76,9 +75,7 @@ class Probit(Likelihood):
     ) -> tuple[Float[Array, " row"], Factorization]:
         """Targets N(offset, M + α's part) within the classes' orthant: along ellipses, then row by row."""
         design, n = system.design, len(y)
-        inverse = cho_solve((factorization.root, True), jnp.eye(n))
-        to_alpha = solve_triangular(factorization.covariate_root, design.covariates.T @ inverse, lower=True)
-        precision, uniforms = inverse - to_alpha.T @ to_alpha, stream.uniform(n)
+        (precision, to_alpha), uniforms = factorization.precision(design.covariates), stream.uniform(n)
 
         def update(row: Array, latent: Array) -> Array:
             variance = 1 / precision[row, row]

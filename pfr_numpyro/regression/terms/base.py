@@ -26,10 +26,10 @@ type Sites = dict[str, Any]
 
 
 class TermState(NamedTuple):
-    """A scale that has no prior stays at one."""
+    """A scale that has no prior stays at one. A joint fit stacks the states of its latent responses."""
 
     coefficients: Any
-    scale: Float[Array, ""]
+    scale: Float[Array, "*stacked"]
     local_scale: Any
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from pfr_numpyro.core.low_rank import cholesky
 from pfr_numpyro.core.scales import ScalePrior, log_scale_density
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Residual
+from pfr_numpyro.regression.collapsed import Residual, count_targets
 from pfr_numpyro.regression.factors import FactorState
 from pfr_numpyro.regression.terms.base import Sites, Term, TermState
 from pfr_numpyro.spectral.spectrum import BANDS, FREQUENCIES, Stretches, bands, cosine_transform
@@ -102,9 +102,11 @@ class Derivative(Term):
         steps = direction * (high - low) * 0.5 * 0.15 ** length[:, None]
 
         def log_density(root: Array, scale: Array) -> Array:
-            whitened = solve_triangular(root, given.target, lower=True)
+            whitened = solve_triangular(root, given.target.T, lower=True)
             prior = log_scale_density(jnp.log(scale), self.scale_prior)
-            return prior - jnp.log(jnp.diag(root)).sum() - whitened @ whitened / 2
+            return (
+                prior - count_targets(given.target) * jnp.log(jnp.diag(root)).sum() - (whitened**2).sum() / 2
+            )
 
         def metropolis(current: tuple, move: tuple[Array, Array, Array]) -> tuple[tuple, None]:
             (old_density, old, _, _), (step, exponent, uniform) = current, move

@@ -96,7 +96,7 @@ def relocate_scales(
 
         change = global_scale**2 * (moving**2 - scales**2)
         eligible = (scales <= threshold) & (change * evidence.precision > -1)
-        gains = log_bayes_factor(evidence.precision, evidence.linear, change)
+        gains = log_bayes_factor(evidence.precision, evidence.linear, change).reshape(-1, p).sum(0)
         log_weights = jnp.where(eligible, gains, -jnp.inf)
         # Choosing the source read only the large scales' uniforms, so only the source needs a fresh one.
         destination = draw_category(log_weights, uniforms[:p].at[source].set(uniforms[p + 1]))
@@ -105,7 +105,7 @@ def relocate_scales(
 
     whitener = inverse_root(given.root)
     whitened = whitener @ columns
-    evidence = ColumnEvidence(whitener, (whitened**2).sum(0), whitener @ given.target @ whitened)
+    evidence = ColumnEvidence(whitener, (whitened**2).sum(0), (whitener @ given.target.T).T @ whitened)
     uniforms = stream.uniform(RELOCATIONS, p + 2)
     (scales, _), (indices, changes) = lax.scan(move, (local_scales, evidence), uniforms)
     # The coefficients are drawn from a fresh factorisation, which is free of the updates' rounding.

@@ -1,0 +1,1 @@
+"""Several responses or classes, as linear combinations of independent regressions on one factor model."""
