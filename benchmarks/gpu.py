@@ -30,6 +30,7 @@ from pfr_numpyro.run.runner import Chunk, advance, chunk_arguments, first_state,
 MODELS = {
     "regression": PartialFactorRegressor,
     "regression, paper's prior": partial(PartialFactorRegressor, prior="paper"),
+    "nonlinear regression of spectra": partial(PartialFactorRegressor, spectrum=True, nonlinear=True),
     "classifier, with gaps": PartialFactorClassifier,
     "sparse regression": partial(PartialFactorRegressor, sparse=True),
     "sparse classifier": partial(PartialFactorClassifier, sparse=True),

@@ -9,7 +9,7 @@ import pytest
 from pfr_numpyro import models
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
-from pfr_numpyro.regression.sparse import clusters, loadings
+from pfr_numpyro.regression.sparse import clusters, loadings, sweep
 from pfr_numpyro.regression.sparse.prior import Rate
 from pfr_numpyro.regression.sweep import run_steps
 from tests.regression_problems import Problem, wrap
@@ -117,6 +117,18 @@ OTHERS = {
 )
 def test_sweep_leaves_the_joint_distribution_unchanged(problem):
     problem.invariance.drift().assert_exact(min_moved=0.1)
+
+
+@pytest.mark.slow
+def test_the_sweep_is_exact_where_it_compresses_the_rows_for_few_effects(monkeypatch):
+    """About half of the problems have at most two effects, and so are compressed."""
+    monkeypatch.setattr(sweep, "FEW_EFFECTS", 2)
+    monkeypatch.setattr(sweep, "ROWS_A_COLUMN", 1)
+    compress, calls = sweep.compress_included, []
+    monkeypatch.setattr(sweep, "compress_included", lambda *args: calls.append(0) or compress(*args))
+    problem = SparseProblem(n=10, p=5, k=1, expected=2.5, robust=True, n_groups=2)
+    problem.invariance.drift().assert_exact(min_moved=0.1)
+    assert calls
 
 
 @pytest.mark.parametrize("fault", FAULTS)

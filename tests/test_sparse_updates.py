@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 from scipy.sparse.csgraph import connected_components
 
+from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.sparse import inclusion, selection
 from pfr_numpyro.regression.sparse.memberships import log_total_weight
 from pfr_numpyro.regression.sparse.model import ActiveFactors, FactorClusters, Memberships
@@ -43,6 +44,18 @@ def test_column_evidence_matches_a_dense_inverse(seed, rate):
         inverse = np.linalg.inv(0.09 * np.eye(20) + design * variances * chosen @ design.T)
         np.testing.assert_allclose(evidence.precision, np.diag(design.T @ inverse @ design), rtol=1e-8)
         np.testing.assert_allclose(evidence.linear, target @ inverse @ design, atol=1e-8)
+
+
+@pytest.mark.parametrize("chosen", [[], [6], [0, 3, 6]])
+def test_compressed_rows_keep_the_inner_products_of_the_included_columns(chosen):
+    rng, included = np.random.default_rng(0), np.isin(np.arange(7), chosen)
+    blocks = [rng.normal(size=(30, *shape)) for shape in [(7,), (2,), (1,), (0,), (), ()]]
+    with numerics("float64"):
+        design = WeightedDesign(*map(jnp.asarray, blocks), jnp.asarray(30.0))
+        short = np.column_stack(inclusion.compress_included(design, jnp.asarray(included), 3)[:6])
+    full = np.column_stack([blocks[0] * included, *blocks[1:]])
+    assert len(short) == 8
+    np.testing.assert_allclose(short.T @ short, full.T @ full, atol=1e-10)
 
 
 def test_taking_out_an_overwhelming_effect_keeps_its_digits():

@@ -14,7 +14,7 @@ from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.regression import coefficients, groups, rows, wrong_responses
 from pfr_numpyro.regression import factors as x_updates
-from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
+from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
 from pfr_numpyro.regression.padding import padded_size
 from pfr_numpyro.regression.specification import Specification
@@ -143,15 +143,15 @@ class RegressionSampler(Specification):
 
     def update_collapsed(
         self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
-    ) -> tuple[ResponseState, Residual]:
+    ) -> ResponseState:
         """Targets the global scales and all coefficients, given the factor model and the local scales."""
-        return coefficients.update_collapsed(self, stream, state, data, design, clock)
+        return coefficients.update_collapsed(self, stream, state, data, design, clock)[0]
 
     def update_response(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """Targets y's half given X's: the collapsed block, then the local scales given the coefficients."""
         design = coefficients.weighted_design(self, state, data)
         design = design.compressed() if design.tall else design
-        response, _ = self.update_collapsed(stream, state, data, design, clock)
+        response = self.update_collapsed(stream, state, data, design, clock)
         response = coefficients.undo_if_singular(response, state.response)
         local = [term.update_local_scales(stream, u, state.factors) for term, u in self.each_term(response)]
         theta = jnp.where(state.factors.in_use(data.factors), response.theta.coefficients, 0)

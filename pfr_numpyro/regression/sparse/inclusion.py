@@ -13,9 +13,9 @@ from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.core.random import draw_category
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import ColumnEvidence, log_bayes_factor
+from pfr_numpyro.regression.collapsed import ColumnEvidence, WeightedDesign, log_bayes_factor
 
-BLOCK = 16
+BLOCK = 8
 EMPTY_SLOTS = 2
 
 type Selection = tuple[Array, ColumnEvidence]
@@ -60,6 +60,16 @@ def included_gram(columns: Float[Array, "row p"], scales: Float[Array, " p"]) ->
         return gram + jnp.outer(column, column)
 
     return fold_included(add, scales != 0, jnp.zeros((len(columns), len(columns))))
+
+
+def compress_included(design: WeightedDesign, included: Bool[Array, " p"], most: int) -> WeightedDesign:
+    """``design.compressed()`` for up to ``most`` predictors, in O(n most²). The others become zero."""
+    p = len(included)
+    places = jnp.nonzero(included, size=most, fill_value=p)[0]
+    columns = jnp.take(design.predictors, places, axis=1, mode="fill", fill_value=0)
+    short = design._replace(predictors=columns).compressed()
+    widened = jnp.zeros((len(short.response), p)).at[:, places].set(short.predictors, mode="drop")
+    return short._replace(predictors=widened)
 
 
 def weigh_columns(candidates: Candidates, included: Bool[Array, " column"]) -> Selection:

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
+from pfr_numpyro.regression import coefficients
+from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.paper import LoadingStep, PaperFactorEffects, PaperSampler, Quadratic
 from pfr_numpyro.regression.sparse import point_masses
@@ -93,12 +94,13 @@ class SparsePaperSampler(PointMassSampler, PaperSampler):
 
     def update_collapsed(
         self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
-    ) -> tuple[ResponseState, Residual]:
-        """Then each coefficient with its indicator, given the others, in O(np) for all.
+    ) -> ResponseState:
+        """The indicators, the collapsed block, then each coefficient with its indicator, in O(np) for all.
 
         A tenth of the predictors are included, most with tiny effects: too many for the moves alone.
         """
-        response, residual = super().update_collapsed(stream, state, data, design, clock)
+        state = self.move_indicators(stream, state, data, design)
+        response, residual = coefficients.update_collapsed(self, stream, state, data, design, clock)
         state, k = state._replace(response=response), self.n_factors
         columns = jnp.hstack([design.scores, design.predictors]).T / response.sigma
         values = jnp.concatenate([response.theta.coefficients, response.direct.coefficients])
@@ -113,7 +115,7 @@ class SparsePaperSampler(PointMassSampler, PaperSampler):
         inputs = columns, values, (columns**2).sum(1), *priors, *randoms
         target = residual.target - design.groups @ response.group_effects(data.response).coefficients
         values = lax.scan(update, target / response.sigma - values @ columns, inputs)[1]
-        return response.with_effects(theta=values[:k], direct=values[k:]), residual
+        return response.with_effects(theta=values[:k], direct=values[k:])
 
     def active_factors(self, state: State) -> Bool[Array, " k"]:
         """θ* = θ − Bγ is not zero for any factor with a member that has a direct effect, either."""

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Float
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream
-from pfr_numpyro.regression.collapsed import Residual, WeightedDesign
+from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.sparse.clusters import reach
 from pfr_numpyro.regression.sparse.inclusion import Candidates, move_columns
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.terms import PointMassTerm
-from pfr_numpyro.regression.state import Data, ResponseState, State
+from pfr_numpyro.regression.state import Data, State
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import Sites
 
@@ -47,10 +47,8 @@ class PointMassSampler(RegressionSampler):
         pairs = zip(self.terms[1::-1], jnp.split(included, [self.n_factors]), strict=True)
         return jnp.concatenate([term.log_odds(each, state.factors) for term, each in pairs])
 
-    def update_collapsed(
-        self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
-    ) -> tuple[ResponseState, Residual]:
-        """Targets the indicators first, with α, any group effects and all coefficients integrated out.
+    def move_indicators(self, stream: Stream, state: State, data: Data, design: WeightedDesign) -> State:
+        """Targets the indicators, with α, any group effects and all coefficients integrated out.
 
         Factors and predictors take part in the same moves, so that either can take over the other's effect.
         """
@@ -71,8 +69,8 @@ class PointMassSampler(RegressionSampler):
 
         included = move_columns(stream, candidates, values != 0, movable, log_odds, MOVES)
         # Until the coefficients are drawn, only their zeros are read.
-        response = response.with_effects(theta=1.0 * included[c : c + k], direct=1.0 * included[c + k :])
-        return super().update_collapsed(stream, state._replace(response=response), data, design, clock)
+        theta, direct = jnp.split(included[c:].astype(float), [k])
+        return state._replace(response=response.with_effects(theta=theta, direct=direct))
 
     def active_factors(self, state: State) -> Bool[Array, " k"]:
         """Where θ* is not zero."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -10,15 +11,17 @@ import numpy as np
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
 from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.sparse import loadings, start
 from pfr_numpyro.regression.sparse.factors import update_factor_weights, update_slab
+from pfr_numpyro.regression.sparse.inclusion import compress_included
 from pfr_numpyro.regression.sparse.memberships import Clustering
 from pfr_numpyro.regression.sparse.point_masses import point_mass_sites
 from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
 from pfr_numpyro.regression.sparse.sampler import PointMassSampler
 from pfr_numpyro.regression.sparse.terms import DirectSlab, FactorSlab
-from pfr_numpyro.regression.state import Data, State, factor_target
+from pfr_numpyro.regression.state import Data, ResponseState, State, factor_target
 from pfr_numpyro.regression.terms.base import Sites, Term
 
 if TYPE_CHECKING:
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
 TYPICAL_DIRECT_EFFECTS = 5
 MAX_DIRECT_RATE = 0.1
+# With up to this many direct effects, the rows are compressed if they are this many times the columns in use.
+FEW_EFFECTS, ROWS_A_COLUMN = 24, 5
 
 
 class SparseSampler(PointMassSampler):
@@ -80,6 +85,29 @@ class SparseSampler(PointMassSampler):
             units, sites["factor_cluster"] = start.one_loading_each(units), np.zeros(self.n_factors)
         state = state._replace(factors=factors._replace(loadings=units))
         return super().starting_sites(state, rng, fixed) | sites
+
+    def update_collapsed(
+        self, stream: Stream, state: State, data: Data, design: WeightedDesign, clock: Clock
+    ) -> ResponseState:
+        """The indicators, and then the collapsed block, which only the included columns enter.
+
+        While those are few, it runs on compressed rows, and so costs no O(n³). A probit keeps its rows, for
+        the collapsed moves of its latent response.
+        """
+        state = self.move_indicators(stream, state, data, design)
+        update = partial(super().update_collapsed, stream, state, clock=clock)
+        width = FEW_EFFECTS + sum(block.shape[1] for block in design.regressors[1:])
+        if len(design.response) <= ROWS_A_COLUMN * width or self.likelihood.kind == "binary":
+            return update(data, design)
+        included = state.response.direct.coefficients != 0
+        few, uncached = (
+            included.sum() <= FEW_EFFECTS,
+            data._replace(response=data.response._replace(grams={})),
+        )
+        response = stream.cond(
+            few, lambda: update(uncached, compress_included(design, included, FEW_EFFECTS)), state.response
+        )
+        return stream.cond(~few, lambda: update(data, design), response)
 
     def update_loadings(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """Targets the factors' weights, then their clusters, then the loadings and θ, given X and y."""
