@@ -77,12 +77,12 @@ def standardized(values):
 
 
 def own_models(folder, methods):
-    """The estimators' default run lengths, with the thinning that their automatic choice starts from."""
+    """Both interfaces make the same sweeps."""
     gasoline = [standardized(part) for part in read_dataset(folder, "gasoline")]
     genes = [standardized(part) for part in datasets.make_sparse_regression(random_state=0)[:2]]
     table = standardized(datasets.make_sparse_covariance(random_state=0).X)
     rows, columns = np.unravel_index(np.argsort(-abs(np.triu(table.T @ table, 1)), None)[:300], (1000, 1000))
-    settings = {"random_state": 0, "progress_bar": False}
+    settings = {"num_warmup": 500, "num_samples": 1000, "random_state": 0, "progress_bar": False}
     beta = lambda fit: fit.idata_["posterior"]["beta"], lambda draws: draws["beta"]
     covariances = (
         lambda fit: fit.covariance_draws(rows, columns),
@@ -91,7 +91,7 @@ def own_models(folder, methods):
     cases = {
         "partial_factor": (PartialFactorRegressor(thinning=1, **settings), gasoline, *beta),
         "sparse_partial_factor": (PartialFactorRegressor(sparse=True, thinning=1, **settings), genes, *beta),
-        "mgps": (FactorCovariance(17, thinning=2, **settings), [table], *covariances),
+        "mgps": (FactorCovariance(17, thinning=2, **settings | {"num_samples": 250}), [table], *covariances),
     }
     for name, (estimator, data, of_fit, of_draws) in cases.items():
         baseline = report(f"{name}: estimator", time_estimator(estimator, data, of_fit))

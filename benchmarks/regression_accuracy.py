@@ -28,7 +28,6 @@ def evaluate(X, y, X_test, y_test, baselines=()):
         },
         "coverage": np.mean((lower < y_test) & (y_test < upper)),
         "rows": len(y_test),
-        "extended": model.idata_["diagnostics"].attrs["thinning"] > 1,
         "warned": any(warning.category is ConvergenceWarning for warning in caught),
     }
 
@@ -37,8 +36,7 @@ def report(name, results, best):
     ratio = results["ours"].mean() / best
     print(
         f"{name:22} MSE {results.ours.mean():.4g}, {ratio:.2f} of the best baseline's, "
-        f"coverage {results.coverage.mean():.2f}, {results.extended.sum()} of {len(results)} fits extended, "
-        f"{results.warned.sum()} warned",
+        f"coverage {results.coverage.mean():.2f}, {results.warned.sum()} of {len(results)} fits warned",
         flush=True,
     )
     return ratio

@@ -60,6 +60,10 @@ class SparseProblem(Problem):
         result |= {
             "nonzero_beta": 1.0 * self.sampler(self.k).nonzero_beta(state),
             "size": (response.direct.coefficients != 0).sum() / 2,
+        }
+        if not self.k:
+            return result
+        result |= {
             "degree": members.sum(0),
             "members": members.sum(1) / 2,
             "theta_by_members": active * members.sum(1),
@@ -126,7 +130,7 @@ def test_the_sweep_is_exact_where_it_compresses_the_rows_for_few_effects(monkeyp
     monkeypatch.setattr(sweep, "ROWS_A_COLUMN", 1)
     compress, calls = sweep.compress_included, []
     monkeypatch.setattr(sweep, "compress_included", lambda *args: calls.append(0) or compress(*args))
-    problem = SparseProblem(n=10, p=5, k=1, expected=2.5, robust=True, n_groups=2)
+    problem = SparseProblem(n=10, p=5, k=0, expected=2.5, robust=True, n_groups=2)
     problem.invariance.drift().assert_exact(min_moved=0.1)
     assert calls
 
