@@ -205,7 +205,7 @@ class JointProblem(Problem):
                 "gaps": link.values * data.observed.gaps,
             }
             if self.wrong:
-                result["whole rows"] = 1.0 * (link.flags.sum(1) > 1)
+                result["flags together"] = (link.flags.sum(1, dtype=float) / self.size) ** 2
         if self.wrong:
             result["flags"] = link.flags.ravel() * np.linspace(0.5, 2, link.flags.size)
         return result

@@ -15,8 +15,8 @@ def without_jacobian(on, original, stream, unmixing, coupling, forms, n):
     return original(stream, unmixing, coupling, forms, jnp.where(on, 1e-3, n))
 
 
-def without_level(on, original, redraw, errors, means):
-    return original(redraw._replace(level=redraw.level * ~on), errors, means)
+def with_wide_level(on, original, redraw, errors, means):
+    return original(redraw._replace(level=redraw.level * (1 + 2 * on)), errors, means)
 
 
 RESPONSES = JointProblem(
@@ -27,7 +27,7 @@ CLASSES = JointProblem(
     kind="binary",
     wrong=True,
     stretches=((0, 3),),
-    faults={"no level": wrap(Redraw, "lead", without_level)},
+    faults={"wide level": wrap(Redraw, "lead", with_wide_level)},
 )
 OTHERS = {
     "responses on every term": JointProblem(size=2, stretches=((0, 3),), nonlinear=True, n_groups=2, k=1),
