@@ -77,7 +77,7 @@ def test_the_schema_has_every_argument_of_the_estimator(name, schema):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_each_shipped_config_reads_its_data(path):
     samples = read_samples(load_config(path, {}))
-    assert samples.X.shape in ((37, 148), (120, 63))
+    assert samples.X.shape in ((37, 148), (120, 62))
 
 
 def test_the_demo_is_the_shipped_config():

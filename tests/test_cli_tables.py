@@ -124,7 +124,7 @@ REFUSED = {
     "a total": (TOTAL.to_csv(), {}, "'Summe' in row 26 looks like a summary"),
     "an average": (CLEAN + "Average" + ",1" * 7, {}, "data.drop_samples"),
     "an id as a covariate": (CLEAN, {"covariates": "sample"}, "too many to be levels"),
-    "three classes": (TABLE.assign(y=[*"abc"] * 8).to_csv(), {"model": "partial_factor_classifier"}, "has 3"),
+    "one class": (TABLE.assign(y="a").to_csv(), {"model": "partial_factor_classifier"}, "has 1"),
     "empty": ("", {}, "is empty"),
     "only a header": (LINES[0], {}, "no data"),
     "no file": (None, {}, "Cannot read"),
@@ -219,11 +219,11 @@ def test_keep_confirms_a_predictor_that_looks_like_an_id(tmp_path):
     assert read(tmp_path, TABLE.assign(day=range(24)).to_csv(), keep="day").X["day"].tolist() == [*range(24)]
 
 
-def test_text_covariates_become_indicators_and_numeric_classes_stay_numbers(tmp_path):
+def test_text_covariates_become_categories_and_numeric_classes_stay_numbers(tmp_path):
     table = TABLE.assign(y=[10, 2, None] * 8, batch=[*"ABC"] * 8, age=[40, 50] * 12)
     samples = read(tmp_path, table.to_csv(), model="partial_factor_classifier", covariates=["batch", "age"])
-    assert samples.covariates == ["batch=B", "batch=C", "age"]
-    assert samples.X[samples.covariates][:3].to_numpy().tolist() == [[0, 0, 40], [1, 0, 50], [0, 1, 40]]
+    assert samples.covariates == ["batch", "age"] and samples.X["batch"].dtype == "category"
+    assert samples.X[samples.covariates][:3].to_numpy().tolist() == [["A", 40], ["B", 50], ["C", 40]]
     assert samples.responses["y"][:3].tolist() == [10, 2, None]
 
 

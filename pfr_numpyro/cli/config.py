@@ -12,8 +12,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    field_validator,
     model_validator,
 )
+
+from pfr_numpyro.estimators.steps import Band, read_steps
+
+STEPS_IN_TOML = '["snv", { savgol = { window = 15, derivative = 1 } }, { range = [1100, 2400] }]'
 
 
 def clean_label(label: str) -> str:
@@ -123,6 +128,13 @@ class RegressionArguments(EstimatorArguments):
     robust: bool | None = None
     spectrum: bool | Literal["auto"] | None = None
     nonlinear: bool | None = None
+    preprocess: Any = None
+
+    @field_validator("preprocess")
+    @classmethod
+    def _known_steps(cls, preprocess: Any) -> Any:
+        read_steps(preprocess, STEPS_IN_TOML)
+        return preprocess
 
 
 class CovarianceArguments(EstimatorArguments):
@@ -155,6 +167,7 @@ class Report(Section):
 
     interval: Annotated[float, Field(gt=0, lt=1)] = 0.9
     false_discovery_rate: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    band_effects: list[Band] | None = None
 
 
 class Compute(Section):
@@ -218,6 +231,8 @@ class CovarianceConfig(Config):
                 f'model "{self.model}" takes no data.response or data.covariates. '
                 "To leave columns out, list them in data.drop"
             )
+        if self.report.band_effects is not None:
+            raise ValueError(f'model "{self.model}" has no coefficients for report.band_effects to sum')
         if self.distributed and self.estimator.random_state is None:
             raise ValueError("[distributed] needs estimator.random_state, so that the processes agree")
         if self.distributed and (self.estimator.n_shards or 1) < 2:

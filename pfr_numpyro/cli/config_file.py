@@ -14,6 +14,7 @@ from pfr_numpyro.cli.config import Config, CovarianceConfig, RegressionConfig
 PATH_KEYS = ("output", "data.path", "compute.cache")
 SYNONYMS = {
     "seed": "estimator.random_state",
+    "bands": "report.band_effects",
     "precision": "estimator.dtype",
     "target": "data.response",
     "delimiter": "data.separator",
@@ -123,7 +124,7 @@ def _problems(error: ValidationError, keys: list[str]) -> Iterator[str]:
         elif problem["type"] == "missing":
             yield f"{key}: this key is required."
         elif problem["type"] == "value_error":
-            yield f"{key or 'config'}: {problem['ctx']['error']}."
+            yield f"{key or 'config'}: {str(problem['ctx']['error']).removesuffix('.')}."
         else:
             key = ".".join(parts[:2]) if ".".join(parts[:2]) in keys else parts[0]
             wanted = problem["msg"].removeprefix("Input should be ")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from sklearn.base import clone
 from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedShuffleSplit
 
@@ -13,11 +13,14 @@ from pfr_numpyro.cli.config import Evaluation
 from pfr_numpyro.cli.models import Model
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.estimators.baselines import shuffled_folds
+from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.spectral.repeats import find_repeats
 
 log = logging.getLogger(__name__)
 
 type Responses = pd.Series | pd.DataFrame | None
+# A regression's, after any preprocessing.
+type Predictors = Float[np.ndarray, "n p"] | None
 
 
 class Split(NamedTuple):
@@ -28,13 +31,15 @@ class Split(NamedTuple):
     groups: Int[np.ndarray, " n"] | None
 
 
-def make_splits(settings: Evaluation, samples: Samples, y: Responses, stratify: bool) -> list[Split]:
+def make_splits(
+    settings: Evaluation, samples: Samples, y: Responses, predictors: Predictors, stratify: bool
+) -> list[Split]:
     """Only samples with a response are tested. The rest always train, unless their group is under test."""
     labelled = rows = np.arange(len(samples.X))
     if y is not None:
         table = pd.DataFrame(y)
         labelled, y = rows[table.notna().any(axis=1)], table[table.nunique().idxmax()]
-    groups = _groups(samples, y, stratify)
+    groups = _groups(samples, y, predictors, stratify)
     labels = labelled if y is None else pd.factorize(y.iloc[labelled])[0]
     labelled_groups = None if groups is None else groups[labelled]
     try:
@@ -57,11 +62,13 @@ def make_splits(settings: Evaluation, samples: Samples, y: Responses, stratify: 
     return splits
 
 
-def _groups(samples: Samples, y: pd.Series | None, nominal: bool) -> Int[np.ndarray, " n"] | None:
+def _groups(
+    samples: Samples, y: pd.Series | None, predictors: Predictors, nominal: bool
+) -> Int[np.ndarray, " n"] | None:
     """A repeat of a test row among the training rows would flatter every method."""
-    if y is None or samples.named_groups is not None:
+    if y is None or predictors is None or samples.named_groups is not None:
         return samples.named_groups
-    predictors, levels = samples.X.drop(columns=samples.covariates).to_numpy(), pd.factorize(y)[0]
+    levels = pd.factorize(y)[0]
     numbers = y.to_numpy() if y.dtype.kind == "f" else np.where(levels < 0, np.nan, levels)
     found = find_repeats(predictors, numbers, np.zeros(len(y), int), nominal)
     if len(np.unique(found)) == len(y):
@@ -90,7 +97,21 @@ def predict_held_out(
 ) -> list[dict[str, Any]]:
     """For each response, the model's and the baselines' predictions for the test rows, as lists by column."""
     parts = each_response(fit_rows(estimator, samples, y, split.train), y)
-    return [_predict_one(model, fitted, samples.X, own, split, with_baselines) for fitted, own in parts]
+    X = _with_seen_levels(samples.X, split.train)
+    return [_predict_one(model, fitted, X, own, split, with_baselines) for fitted, own in parts]
+
+
+def _with_seen_levels(X: pd.DataFrame, train: Int[np.ndarray, " _"]) -> pd.DataFrame:
+    """A fit knows nothing of a level that only held-out rows have, and they must still be scored."""
+    X = X.copy(deep=False)
+    for label, column in X.select_dtypes("category").items():
+        if (unseen := ~column.isin(column.iloc[train]).to_numpy()).any():
+            X[label] = column.mask(unseen, commonest := column.iloc[train].mode()[0])
+            log.warning(
+                "No training row has %s as its %r, so those held-out rows are predicted as %r.",
+                *(name_some(column[unseen].unique()), label, commonest),
+            )
+    return X
 
 
 def _predict_one(
@@ -98,6 +119,7 @@ def _predict_one(
 ) -> dict[str, Any]:
     result = {"answers": model.answers(fitted, X.iloc[split.test]).to_dict("list"), "baselines": {}}
     if with_baselines:
+        X = X if y is None else fitted.preprocessed(X)
         rows = split.train if y is None else split.train[y.iloc[split.train].notna()]
         others = model.baselines(
             X.iloc[rows].to_numpy(),

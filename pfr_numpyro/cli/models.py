@@ -94,6 +94,8 @@ class Supervised(Model):
     files = (
         *COMMON_FILES,
         "terms.csv",
+        "band_effects.csv",
+        "defining_columns.csv",
         "selection.csv",
         "direct_selection.csv",
         "memberships.csv",
@@ -112,7 +114,10 @@ class Supervised(Model):
         tables = {
             "diagnostics.csv": estimator.diagnostics(),
             "terms.csv": estimator.term_shares(self.report.interval),
+            "defining_columns.csv": estimator.defining_columns(),
         }
+        if (bands := self.report.band_effects) is not None or estimator.spectrum_:
+            tables["band_effects.csv"] = estimator.band_effects(bands, self.report.interval)
         if estimator.sparse:
             by_feature |= {
                 "selection.csv": estimator.select(self.report.false_discovery_rate),

@@ -14,11 +14,14 @@ import numpy as np
 import pandas as pd
 
 from pfr_numpyro.cli.config import Config
-from pfr_numpyro.cli.evaluation import Responses, Split, make_splits
+from pfr_numpyro.cli.evaluation import Predictors, Responses, Split, make_splits
 from pfr_numpyro.cli.folder import Identity
 from pfr_numpyro.cli.models import JOINT_FILES, Model, make_estimator
 from pfr_numpyro.cli.samples import Samples
+from pfr_numpyro.estimators.features import fit_features
 from pfr_numpyro.estimators.regression_design import SeparateFits
+from pfr_numpyro.estimators.scaling import fit_scaling
+from pfr_numpyro.estimators.steps import read_steps
 from pfr_numpyro.version import __version__
 
 log = logging.getLogger(__name__)
@@ -91,10 +94,12 @@ def make_plan(config: Config, samples: Samples) -> Plan:
     model, estimator = make_estimator(config, samples.covariates, config.estimator.random_state)
     responses = list(samples.responses.values()) or [None]
     folders = _folders(config.data.responses) if isinstance(config.data.response, list) else [Path()]
+    predictors = _read_predictors(config, samples, estimator) if samples.responses else None
 
     def target(y: Responses, own: list[Path]) -> Target:
+        settings = config.evaluation
         return Target(
-            y, make_splits(config.evaluation, samples, y, model.stratify) if config.evaluation else [], own
+            y, make_splits(settings, samples, y, predictors, model.stratify) if settings else [], own
         )
 
     targets = []
@@ -112,6 +117,15 @@ def make_plan(config: Config, samples: Samples) -> Plan:
     if config.data.path in [config.output / name for name in plan.result_names()]:
         raise ValueError(f"The results would replace the data, {config.data.path}. Choose another output.")
     return plan
+
+
+def _read_predictors(config: Config, samples: Samples, estimator: Any) -> Predictors:
+    """The predictors as a regression will see them. Steps and bands that do not suit them are refused."""
+    steps = read_steps(estimator.preprocess)
+    features, rows, is_covariate = fit_features(samples.X, estimator.covariates, steps, estimator.robust)
+    if bands := config.report.band_effects:
+        features.find_bands(bands, fit_scaling(rows.table.values).varies & ~is_covariate)
+    return rows.table.values[:, ~is_covariate]
 
 
 def _obstacle(estimator: Any, samples: Samples, together: Target) -> str:

@@ -183,7 +183,7 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], list[Any]
 def _fit_all(plan: Plan, target: Target, out: Path) -> list[dict[str, Any]]:
     data, estimator = plan.config.data, fit_rows(plan.estimator, plan.samples, target.y)
     layout = data.model_dump(include={"samples", "missing", "feature_names"}) | {"id": plan.samples.id_label}
-    estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout, "levels": plan.samples.levels})
+    estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout})
     if plan.joint:
         estimator.save(out / "model.nc")
         write_table(residual_correlations(estimator), out / "residual_correlations.csv")
@@ -208,6 +208,7 @@ def _stage_response(plan: Plan, estimator: Any, y: pd.Series | None, out: Path) 
         write_table(table, out / name)
     if y is not None:
         facts["terms"], facts["nonlinear"] = plain_rows(tables["terms.csv"]), is_nonlinear(estimator)
+        facts["preprocessing"] = estimator._features.describe()
         facts["spectrum"] = [[str(label) for label in ends] for ends in estimator.spectrum_]
     return facts | {"diagnostics": plain_rows(tables["diagnostics.csv"])}
 

@@ -18,6 +18,7 @@ from pfr_numpyro.cli.numbers import decimal_mark, is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
 from pfr_numpyro.cli.stray_rows import refuse_stray_rows
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
+from pfr_numpyro.estimators.covariates import holds_levels
 from pfr_numpyro.estimators.inputs import name_some
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,11 @@ LOGGED_CLASSES = 50
 
 
 class Samples(NamedTuple):
-    """What a fit is given. ``X`` ends with ``covariates``, and ``levels`` has those that were text."""
+    """What a fit is given. ``X`` ends with ``covariates``, which are categorical if they were text."""
 
     X: pd.DataFrame
     responses: dict[str, pd.Series]
     covariates: list[str]
-    levels: dict[str, list[str]]
     groups: pd.Series | None
     id_label: str | None
 
@@ -45,9 +45,10 @@ class Samples(NamedTuple):
     def digest(self) -> str:
         """A hash of the values and labels, which saving the same table another way leaves unchanged."""
         others = {name: column.tolist() for name, column in self.responses.items()}
+        others |= self.X.select_dtypes("category").to_dict("list")
         groups = None if self.groups is None else self.groups.tolist()
         digest = hashlib.sha256(json.dumps([[*self.X.index], [*self.X.columns], others, groups]).encode())
-        for row in self.X.to_numpy():
+        for row in self.X.select_dtypes("number").to_numpy():
             # Give every NaN one bit pattern, and turn -0.0 into 0.0.
             digest.update(np.where(np.isnan(row), np.nan, row + 0.0))
         return digest.hexdigest()
@@ -83,22 +84,19 @@ def read_samples(config: Config) -> Samples:
     excluded = {*has_role, *dropped, *unused}
     predictors = [at for at, label in enumerate(table.labels) if label not in excluded]
 
-    levels = {
-        label: sorted(set(_words(table, positions[label], data).dropna()))
-        for label in data.covariates
-        if _is_categorical(table, positions[label], data)
-    }
+    text = [label for label in data.covariates if _is_categorical(table, positions[label], data)]
     classifies = config.model == "partial_factor_classifier"
-    categorical = {*levels, *(data.responses if classifies else ())}
+    categorical = {*text, *(data.responses if classifies else ())}
     # One column alone may not show whether its marks set off decimals or thousands.
     numeric = [*predictors, *(positions[label] for label in roles if label not in categorical)]
     data = data.model_copy(update={"decimal": decimal_mark(table, numeric, data)})
 
     X = _predictors(table, predictors, kept, data)
     refuse_stray_rows(X.to_numpy(), ids, table.places, data, axes=True)
-    covariates = read_covariates(table, data.covariates, levels, data)
-    if clashes := [label for label in covariates if label in X]:
-        raise ValueError(f"The covariates' indicators would repeat the names {name_some(clashes)}.")
+    covariates = [
+        (_categories if label in text else _quantities)(table, positions[label], data)
+        for label in data.covariates
+    ]
     id_label, ids = ids.name, output_index(ids, data)
     responses = {}
     for name in data.responses:
@@ -107,39 +105,14 @@ def read_samples(config: Config) -> Samples:
             log.info("%r is missing in %d samples, which inform only the factors.", name, n_missing)
         responses[name] = y.set_axis(ids)
     groups = None if config.groups is None else _complete_words(table, positions[config.groups], data)
-    X = pd.concat([X, covariates], axis=1).set_axis(ids)
-    measured = X if classifies else pd.concat([X, *responses.values()], axis=1)
+    X = pd.concat([X, *covariates], axis=1).set_axis(ids)
+    measured = (X if classifies else pd.concat([X, *responses.values()], axis=1)).drop(columns=text)
     refuse_gap_codes(measured.to_numpy(), list(measured.columns), kept)
     log.info("Read %d samples of %d features.", *X.shape)
     log_gaps(X)
     if groups is None and ids.has_duplicates:
         log.info("Rows that share an id form a group.")
-    return Samples(X, responses, [*covariates], levels, groups, id_label or None)
-
-
-def read_covariates(
-    table: LabelledTable, labels: list[str], levels: dict[str, list[str]], layout: TableFormat
-) -> pd.DataFrame:
-    """Numeric covariates as they are, and the others as a 0/1 column for each level but the first."""
-    columns = {}
-    for label in labels:
-        position = table.position(label, "data.covariates")
-        if label not in levels:
-            columns[label] = _quantities(table, position, layout)
-            continue
-        words = _complete_words(table, position, layout)
-        if unknown := sorted(set(words) - set(levels[label])):
-            raise ValueError(f"{label!r} has {name_some(unknown)}; the fit saw {name_some(levels[label])}.")
-        log.info("Coding the covariate %r as indicators, against its level %r.", label, levels[label][0])
-        columns |= {
-            name: (words == level).to_numpy(float) for name, level in indicators(label, levels[label])
-        }
-    return pd.DataFrame(columns, range(len(table.places)))
-
-
-def indicators(label: str, levels: list[str]) -> list[tuple[str, str]]:
-    """The name of each 0/1 column of a text covariate, and the level that it marks."""
-    return [(f"{label}={level}", level) for level in levels[1:]]
+    return Samples(X, responses, data.covariates, groups, id_label or None)
 
 
 def _roles(config: Config) -> dict[str, str]:
@@ -185,7 +158,7 @@ def _predictors(
 
 
 def log_gaps(X: pd.DataFrame) -> None:
-    gaps = np.isnan(X.to_numpy())
+    gaps = X.isna().to_numpy()
     if gaps.any():
         log.info(
             "Missing values: %d of %d, in %s.", gaps.sum(), gaps.size, name_some(X.columns[gaps.any(axis=0)])
@@ -208,17 +181,13 @@ def _complete_words(table: LabelledTable, position: int, layout: TableFormat) ->
 
 
 def _is_categorical(table: LabelledTable, position: int, layout: TableFormat) -> bool:
-    """Whether a covariate is mostly words. A stray word among numbers is an error, not a level."""
     words = _words(table, position, layout).dropna()
-    is_word = np.array([is_text(np.array([word], table.cells.text.dtype), layout) for word in words])
-    if not is_word.any() or is_word.mean() < 0.5:
-        return False
-    if words.nunique() > len(words) / 2:
-        raise ValueError(
-            f"The covariate {words.name!r} is text with {words.nunique()} values in {len(words)} samples "
-            f"({name_some(words.unique())}), too many to be levels. Write it as plain numbers, or drop it."
-        )
-    return True
+    is_word = [is_text(np.array([word], table.cells.text.dtype), layout) for word in words]
+    return holds_levels(words, np.array(is_word, bool))
+
+
+def _categories(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:
+    return _complete_words(table, position, layout).astype("category")
 
 
 def _quantities(table: LabelledTable, position: int, layout: TableFormat) -> pd.Series:

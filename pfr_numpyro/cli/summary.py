@@ -14,6 +14,8 @@ def summary(record: dict[str, Any], output: Path) -> str:
         subject = "Covariance" if result["response"] is None else f"Response {result['response']!r}"
         shape = f"{record['n_samples']} samples, {record['n_features']} features"
         parts += [f"{subject}: {shape}, {result['n_factors']} factors", _show(result["diagnostics"])]
+        if done := result.get("preprocessing"):
+            parts.append(f"{done}.")
         if found := [f"{name}: {count}" for name, count in result.get("training_rows", {}).items() if count]:
             parts.append(f"In the training rows, {'; '.join(found)}. See samples.csv.")
         if terms := result.get("terms"):

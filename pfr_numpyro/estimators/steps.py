@@ -1,9 +1,9 @@
 """The ``preprocess`` setting: each step's name and options, checked alike in Python and in a config."""
 
 import json
+from numbers import Integral, Real
 from typing import Annotated, Any, ClassVar, Self
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
 # The first and last label of some columns, or two wavelengths that bound them.
@@ -79,12 +79,19 @@ def read_steps(preprocess: Any, example: str = EXAMPLE) -> list[Step]:
     """An error shows the ``example``, which is in the syntax that its reader writes."""
     try:
         # The setting is saved as JSON, so what that cannot hold is refused before the fit.
-        entries = [] if preprocess is None else json.loads(json.dumps(preprocess, default=np.generic.item))
+        entries = [] if preprocess is None else json.loads(json.dumps(preprocess, default=_plain_number))
     except TypeError:
         entries = None
     if not isinstance(entries, list):
         raise ValueError(f"preprocess must be a list of named steps, such as {example}, not {preprocess!r}.")
     return [_read_step(entry, example) for entry in entries]
+
+
+def _plain_number(value: Any) -> int | float:
+    """NumPy's scalars as Python's. A config is checked without importing NumPy."""
+    if not isinstance(value, Real):
+        raise TypeError(type(value))
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _read_step(entry: Any, example: str) -> Step:
