@@ -115,7 +115,7 @@ class Features:
         if (group := idata.children.get(GROUP)) is None:
             return cls(columns, np.ones(idata["constant_data"].sizes["feature"], bool), {}, [])
         levels = {
-            int(name.removeprefix("levels_")): decode_labels(text).tolist()
+            int(str(name).removeprefix("levels_")): decode_labels(text).tolist()
             for name, text in group.attrs.items()
         }
         steps = [group.children[f"step_{index}"].to_dataset() for index in range(len(group.children))]
