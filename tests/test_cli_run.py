@@ -260,7 +260,7 @@ def test_signals_and_a_damaged_cache_change_no_draw():
             process.send_signal(sign)
             process.communicate()
         assert process.returncode == code
-    (entry,) = Path("cache").glob("jit_advance-*-cache")
+    (entry,) = Path("cache/pfr_numpyro").glob("jit_advance-*-cache")
     os.truncate(entry, 100)
     result = subprocess.run([*PFR, "run", "config.toml"], capture_output=True, text=True, check=True)
     assert "Resuming: chain" in result.stderr and entry.stat().st_size > 100

@@ -43,11 +43,15 @@ class Autoregression:
         return state
 
 
-def run_on(memories, most_sweeps=20_000):
+def first_job(memories):
     states = [{"x": np.full(4, chain - 1.5), "sweep": np.float64(0)} for chain in range(4)]
     seed = np.random.SeedSequence(0)
     with numerics("float64"):
-        job = make_job(Autoregression(), np.array(memories), states, seed.spawn(1)[0], FIRST)
+        return make_job(Autoregression(), np.array(memories), states, seed.spawn(1)[0], FIRST), seed
+
+
+def run_on(memories, most_sweeps=20_000):
+    job, seed = first_job(memories)
     return sample_regression(job, ["sigma"], seed, most_sweeps, Watch(False))
 
 
@@ -74,6 +78,18 @@ def test_a_long_run_is_thinned_evenly_and_gives_up_at_its_limit(monkeypatch):
     sweeps = attempt.draws.draws["sweep"][0]
     assert np.abs(sweeps - FIRST.num_warmup - 4 * np.arange(1, 401)).max() < 4
     assert "Predictions and their intervals are fine" in unreliable_parts(attempt, pd.Index(["x1"]))
+
+
+@pytest.mark.parametrize("growth", [1.0, 2.0])
+def test_the_largest_footprint_covers_a_run_that_never_converges(growth, tmp_path, monkeypatch):
+    monkeypatch.setattr(regression_sampling, "MOST_DRAWS", 400)
+    monkeypatch.setattr(regression_sampling, "needed_growth", lambda _: growth)
+    with checkpoints(tmp_path, 30):
+        run = run_on([0.0, 0.9999, 0.0, 0.0], most_sweeps=1600)[0].draws
+    bound = regression_sampling.largest_footprint(first_job([0.0] * 4)[0], 1600)
+    held = sum(array.nbytes for array in (*run.draws.values(), *run.snapshots.values()))
+    written = sum(path.stat().st_size for path in tmp_path.rglob("*.bin"))
+    assert 0.9 * bound.saved < held <= bound.saved and 0.6 * bound.checkpoints < written <= bound.checkpoints
 
 
 def test_slow_predictions_are_called_unreliable():

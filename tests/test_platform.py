@@ -3,17 +3,19 @@
 import errno
 import io
 import os
+import re
 import sys
 import threading
 from concurrent import futures
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import psutil
 import pytest
 
 from pfr_numpyro import cli
-from pfr_numpyro.cli import compute, folder
+from pfr_numpyro.cli import check, compute, folder
 from pfr_numpyro.cli.compute import _use_cache
 from pfr_numpyro.run import memory
 from tests.test_checkpoints import walk
@@ -106,3 +108,29 @@ def test_an_output_folder_that_cannot_be_written_is_refused(command, monkeypatch
 def test_a_held_lock_names_its_file():
     with folder.OutputFolder(Path("out").resolve()).locked():
         assert f"delete {Path('out/.pfr.lock').resolve()}" in pfr("run config.toml", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("statistics", "code", "text"),
+    [
+        (None, 0, "GPU memory"),
+        ({"bytes_limit": 2**33}, 0, "of 8.00 GiB"),
+        ({"bytes_limit": 1}, 2, "on the GPU"),
+    ],
+)
+def test_a_gpu_s_memory_is_checked_if_it_is_known(statistics, code, text, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu", device_kind="A100", memory_stats=lambda: statistics)
+    monkeypatch.setattr(check, "start_jax", lambda _: gpu)
+    monkeypatch.setattr(check, "working_memory", lambda _: 2**30)
+    assert text in pfr("check config.toml", code).output
+
+
+def test_check_allows_for_a_default_fit_to_run_on(monkeypatch):
+    monkeypatch.setattr(check, "working_memory", lambda _: 0)
+    monkeypatch.setattr(check, "_gib", lambda size: f"{size:.0f}")
+    configure(estimator={})
+    first, longest = (
+        int(re.search(r"disk +up to about (\d+)", pfr(f"check config.toml {setting}").stdout)[1])
+        for setting in ("--set estimator.num_samples=200", "")
+    )
+    assert longest > 10 * first

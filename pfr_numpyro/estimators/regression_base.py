@@ -264,6 +264,11 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         )
         return Schedule(warmup, draws, thinning, SNAPSHOTS)
 
+    def _most_sweeps(self, training: Training) -> int:
+        """How far the chains may go on past their first run."""
+        automatic = self.num_samples == self.thinning == "auto"
+        return affordable_sweeps(*training.predictors.shape) if automatic else 0
+
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.
 
@@ -273,8 +278,8 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
         job, seed, likelihood, training, n_factors, floor, added, term_names, watch = self._prepare(
             X, y, groups
         )
-        table, samples, design, response, predictors, *_ = training
-        most = affordable_sweeps(*predictors.shape) if self.num_samples == self.thinning == "auto" else 0
+        table, samples, design, response, *_ = training
+        most = self._most_sweeps(training)
         with watch:
             attempt, lagging = sample_regression(job, likelihood.noise_sites, seed, most, watch)
         run, ordinary, labels = attempt.draws, training.ordinary, table.labels[design.is_predictor]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
@@ -15,7 +16,7 @@ from pfr_numpyro.run.convergence import Attempt, falls_short, needed_growth, pro
 from pfr_numpyro.run.diagnostics import mixing
 from pfr_numpyro.run.joining import halve, join
 from pfr_numpyro.run.runner import Run, continued, run_chains
-from pfr_numpyro.run.stores import Job, size_in_bytes
+from pfr_numpyro.run.stores import Footprint, Job, size_in_bytes
 from pfr_numpyro.run.watch import Watch
 
 # An automatic run grows by a factor within these bounds, which is this many times what it seems to need.
@@ -31,6 +32,32 @@ def affordable_sweeps(n: int, p: int) -> int:
     return int(np.clip(MOST_WORK // max(n * p * max(min(n, p), 50), 1), FEWEST_SWEEPS, MOST_SWEEPS))
 
 
+def _bytes_each(job: Job, part: str) -> float:
+    """What one of the "draws" or "snapshots" takes, in all chains together."""
+    kept = [like for key, like in job.kept.items() if key[0] == part]
+    return sum(size_in_bytes(like) / max(like.shape[1], 1) for like in kept)
+
+
+def _most_draws(job: Job) -> int:
+    return min(MOST_DRAWS, max(int(MOST_BYTES / _bytes_each(job, "draws")), 2 * job.schedule.num_samples))
+
+
+def largest_footprint(job: Job, most_sweeps: int) -> Footprint:
+    """That of ``sample_regression`` under checkpoints, if the chains never converge."""
+    first, states = job.schedule.num_samples, size_in_bytes(jax.tree.map(np.asarray, job.states))
+    if most_sweeps <= first:
+        return Footprint(size_in_bytes(job.kept), size_in_bytes(job.kept) + states, 0)
+    held = min(_most_draws(job), most_sweeps)
+    draws = held * _bytes_each(job, "draws")
+    snapshots = (job.schedule.num_snapshots + 1) * _bytes_each(job, "snapshots")
+    # Every run keeps its files, and so do the draws that each halving discards.
+    runs = 1 + math.ceil(math.log(most_sweeps / first, LEAST_GROWTH))
+    halvings = math.ceil(math.log2(most_sweeps / held))
+    files = (1 + halvings / 2) * draws + runs * (snapshots + states)
+    # Joining copies both runs, and then chooses among their snapshots.
+    return Footprint(draws + snapshots, files, 2 * draws + 4 * snapshots)
+
+
 def sample_regression(
     job: Job, noise_sites: Sequence[str], seed: np.random.SeedSequence, most_sweeps: int, watch: Watch
 ) -> tuple[Attempt[Run], Bool[np.ndarray, " feature"]]:
@@ -39,8 +66,7 @@ def sample_regression(
     Between runs only the lagging coefficients are diagnosed, until those pass.
     """
     run, thinning = run_chains(job, watch), job.schedule.thinning
-    draw_bytes = size_in_bytes({key: like for key, like in job.kept.items() if key[0] == "draws"})
-    most_draws = min(MOST_DRAWS, max(int(MOST_BYTES / draw_bytes * run.num_draws), 2 * run.num_draws))
+    most_draws = _most_draws(job)
     lagging = np.zeros(run.draws["beta"].shape[-1], bool)
     while True:
         made = run.num_draws * thinning

@@ -33,6 +33,14 @@ class Job(NamedTuple):
     device: Any
 
 
+class Footprint(NamedTuple):
+    """The bytes that a fit's draws take in its saved file, in its checkpoints and in memory."""
+
+    saved: float
+    checkpoints: float
+    memory: float
+
+
 def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
