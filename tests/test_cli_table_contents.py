@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pfr_numpyro import datasets
 from pfr_numpyro.cli.config import TableFormat
 from pfr_numpyro.cli.gap_codes import refuse_gap_codes
-from pfr_numpyro.cli.stray_rows import refuse_stray_rows
+from pfr_numpyro.cli.stray_rows import refuse_stray_rows, refuse_summary_features
 from tests.test_cli_tables import CLEAN, LINES, ROWS, TABLE, assert_clean, read, workbook
 
 
@@ -48,6 +48,22 @@ def test_a_summary_above_the_samples_is_refused_unless_it_is_kept(tmp_path):
     content = pd.concat([TABLE.mean().to_frame("pool").T, TABLE]).to_csv()
     assert strays(refusal(tmp_path, content)) == ["pool"]
     assert len(read(tmp_path, content, keep_samples="pool").X) == 25
+
+
+@pytest.mark.parametrize("name", ["Summe", "Total"])
+def test_totals_under_samples_in_columns_are_no_feature(tmp_path, name):
+    summed = TABLE if name == "Total" else TABLE.drop(columns="y")
+    content = TABLE.assign(**{name: summed.sum(axis=1)}).T.to_csv()
+    assert f"Add {[name]} to data.drop " in refusal(tmp_path, content, samples="columns")
+    assert_clean(read(tmp_path, samples="columns", drop=name))
+    assert name in read(tmp_path, samples="columns", keep=name).X
+
+
+def test_a_nearly_fixed_marker_is_no_summary():
+    rng = np.random.default_rng(0)
+    dosages = (rng.binomial(2, 0.15, (60, 300)) + rng.normal(0, 0.02, (60, 300))).clip(0, 2).round(3)
+    table = pd.DataFrame(dosages).add_prefix("snp").assign(fixed=np.where(np.arange(60) % 20, 2, 1.987))
+    assert refuse_summary_features(table, set()) is None
 
 
 def test_a_second_header_of_numbers_is_named(tmp_path):

@@ -16,7 +16,7 @@ from pfr_numpyro.cli.grids import frame_grid
 from pfr_numpyro.cli.identifiers import identify, output_index, suspect_ids
 from pfr_numpyro.cli.numbers import decimal_mark, is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
-from pfr_numpyro.cli.stray_rows import refuse_stray_rows
+from pfr_numpyro.cli.stray_rows import refuse_stray_rows, refuse_summary_features
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
 from pfr_numpyro.estimators.covariates import holds_levels
 from pfr_numpyro.estimators.inputs import name_some
@@ -93,6 +93,8 @@ def read_samples(config: Config) -> Samples:
 
     X = _predictors(table, predictors, kept, data)
     refuse_stray_rows(X.to_numpy(), ids, table.places, data, axes=True)
+    if data.samples == "columns":
+        refuse_summary_features(X, kept)
     covariates = [
         (_categories if label in text else _quantities)(table, positions[label], data)
         for label in data.covariates

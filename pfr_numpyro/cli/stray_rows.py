@@ -8,10 +8,13 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from pfr_numpyro.cli.config import TableFormat
+from pfr_numpyro.estimators.inputs import name_some
 
 type Values = Float[np.ndarray, "_row column"]
 
 MOST_COLUMNS, MOST_SUMMARIES, MOST_AXES = 200, 40, 8
+# A long table is judged on fewer columns.
+MOST_CELLS, LEAST_COLUMNS = 200_000, 12
 LEAST_SAMPLES, LEAST_AXIS_LENGTH = 4, 5
 # Weighted means and subtotals cannot be told by their values.
 SUMMARY_LABEL = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
@@ -22,7 +25,7 @@ def refuse_stray_rows(
 ) -> None:
     """Look at both ends of the table. New samples need no check for ``axes``, which show as outliers."""
     judged = np.flatnonzero(~ids.isin(layout.keep_samples))
-    values = values[:, :: -(-values.shape[1] // MOST_COLUMNS) or 1]
+    values = _some_columns(values)
     labelled = [row for row in judged[-3:] if SUMMARY_LABEL.fullmatch(ids[row])]
     summary, axis = "a summary of the samples", "wavelengths, masses, times or other labels of the features"
     found = []
@@ -39,6 +42,29 @@ def refuse_stray_rows(
                 f"{listed} look{'s' * (len(rows) == 1)} like {kind}, and would be read as data. "
                 f"Add {names} to data.drop_samples or, for real samples, to data.keep_samples."
             )
+
+
+def refuse_summary_features(table: pd.DataFrame, kept: set[str]) -> None:
+    """With samples in columns, totals under the table would be features."""
+    judged = table.loc[:, ~table.columns.isin(kept)]
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        count = _count_summaries(_some_columns(judged.to_numpy().T)) if judged.size else 0
+    # A marker that hardly varies equals the greatest or the median genotype of most samples.
+    if count and 2 * judged.iloc[:, -count:].nunique().max() <= len(judged):
+        count = 0
+    last = judged.columns[-max(count, 3) :].tolist()
+    if names := [
+        name for at, name in enumerate(last) if at >= len(last) - count or SUMMARY_LABEL.fullmatch(name)
+    ]:
+        raise ValueError(
+            f"{name_some(names)}, under the table, look{'s' * (len(names) == 1)} like a summary of the "
+            f"features, and would be read as data. Add {names} to data.drop or, if real, to data.keep."
+        )
+
+
+def _some_columns(values: Values) -> Float[np.ndarray, "_row _"]:
+    wanted = np.clip(MOST_CELLS // max(len(values), 1), LEAST_COLUMNS, MOST_COLUMNS)
+    return values[:, :: -(-values.shape[1] // wanted) or 1]
 
 
 def _count_summaries(values: Values) -> int:
