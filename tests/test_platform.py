@@ -85,6 +85,20 @@ def test_the_caller_waits_for_its_chains_in_short_spells(monkeypatch):
     assert spells and all(spell and spell < 1 for spell in spells)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the process's maps.")
+def test_no_draws_are_mapped_when_their_folder_is_deleted(monkeypatch):
+    mapped, remove = [], folder.shutil.rmtree
+
+    def watched(path, **options):
+        if any(path.rglob("*.bin")):
+            mapped.append([line for line in Path("/proc/self/maps").read_text().split() if str(path) in line])
+        remove(path, **options)
+
+    monkeypatch.setattr(folder.shutil, "rmtree", watched)
+    pfr("run config.toml")
+    assert mapped == [[]]
+
+
 def test_new_results_keep_the_modes_of_those_that_they_replace():
     pfr("run config.toml")
     private = [Path("out", name) for name in ("model.nc", "samples.csv", "run.json")]

@@ -8,7 +8,6 @@ from pfr_numpyro.cli.folder import OutputFolder
 from pfr_numpyro.cli.plan import Plan, make_plan
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.estimators.inputs import name_some
-from pfr_numpyro.estimators.regression_sampling import largest_footprint
 from pfr_numpyro.run.memory import available_memory, require_memory
 from pfr_numpyro.run.runner import working_memory
 from pfr_numpyro.run.stores import Footprint
@@ -51,7 +50,7 @@ def _needs(plan: Plan, prepared: Any, device: Any) -> dict[str, str]:
     """A search for the mode runs no job, and keeps no draws worth counting."""
     job, on_cpu = prepared.job, device.platform == "cpu"
     working = prepared.method.working_bytes if job is None else working_memory(job)
-    draws = _footprint(plan, prepared)
+    draws = Footprint(0, 0, 0) if job is None else plan.model.footprint(plan.estimator, prepared)
     memory = TABLE_COPIES * plan.samples.X.size * 8 + on_cpu * working + draws.memory
     remedy = "Set num_samples, lower num_chains or n_factors, or use a larger machine."
     require_memory(memory, "This run, at its longest,", remedy)
@@ -67,17 +66,6 @@ def _needs(plan: Plan, prepared: Any, device: Any) -> dict[str, str]:
             raise MemoryError(f"This run needs about {_gib(working)} on the GPU, which has {_gib(limit)}.")
         needs["GPU memory"] += f" of {_gib(limit)}"
     return needs
-
-
-def _footprint(plan: Plan, prepared: Any) -> Footprint:
-    """What a fit's draws take, if its chains run as long as they may."""
-    if prepared.job is None:
-        return Footprint(0, 0, 0)
-    if plan.samples.responses:
-        return largest_footprint(prepared.job, plan.estimator._most_sweeps(prepared.training))
-    saved, memory = plan.model.draw_bytes(plan.estimator, prepared.job)
-    runs = 2 if plan.estimator.thinning == "auto" else 1
-    return Footprint(saved, runs * saved, memory)
 
 
 def _gib(size: float) -> str:

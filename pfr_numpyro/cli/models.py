@@ -15,9 +15,10 @@ import pfr_numpyro
 from pfr_numpyro.cli.config import Config, Report
 from pfr_numpyro.estimators import baselines
 from pfr_numpyro.estimators.joint_tree import response_labels
+from pfr_numpyro.estimators.regression_sampling import largest_footprint
 from pfr_numpyro.estimators.scaling import fit_scaling
 from pfr_numpyro.run.diagnostics import Mixing
-from pfr_numpyro.run.stores import Job, size_in_bytes
+from pfr_numpyro.run.stores import Footprint
 
 # The most features for which a dense covariance matrix is written, or fitted as a baseline.
 MAX_DENSE = 2000
@@ -80,9 +81,9 @@ class Model:
         """What the fit says of its features, its factors and its own convergence, by file name."""
         raise NotImplementedError
 
-    def draw_bytes(self, estimator: Any, job: Job) -> tuple[float, float]:
-        """The disk and the memory that a fit's draws take, judged by its first run of the chains."""
-        return size_in_bytes(job.kept), 0
+    def footprint(self, estimator: Any, prepared: Any) -> Footprint:
+        """What a fit's draws take, if its chains run as long as they may."""
+        return largest_footprint(prepared.job, estimator._most_sweeps(prepared.training))
 
     def description(self, estimator: Any, X: pd.DataFrame) -> pd.DataFrame:
         """The answers, distances and factor scores of each sample."""
@@ -248,11 +249,12 @@ class Covariance(Model):
             tables["covariance.csv"] = pd.DataFrame(estimator.covariance_, loadings.index, loadings.index)
         return tables
 
-    def draw_bytes(self, estimator: Any, job: Job) -> tuple[float, float]:
+    def footprint(self, estimator: Any, prepared: Any) -> Footprint:
         """The first run only warms up. A draw is about a state in float32, and the combiner copies them."""
-        each = 4 * sum(np.size(leaf) for leaf in jax.tree.leaves(job.states))
+        each = 4 * sum(np.size(leaf) for leaf in jax.tree.leaves(prepared.job.states))
         size = min(each * estimator.num_samples, estimator.max_draws_gib * 2**30)
-        return size, size
+        runs = 2 if estimator.thinning == "auto" else 1
+        return Footprint(size, runs * size, size)
 
     def baselines(self, X: Rows, y: Any, groups: Any, new: Rows) -> dict[str, Answers]:
         """Independent normals and, for a complete table of modest width, Ledoit–Wolf on correlations."""

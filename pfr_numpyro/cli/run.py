@@ -3,7 +3,6 @@
 import json
 import logging
 import secrets
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,7 +19,7 @@ from jax.experimental import multihost_utils
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
 from pfr_numpyro.cli.evaluation import each_response, fit_rows, predict_held_out, score_held_out
-from pfr_numpyro.cli.folder import RECORD, OutputFolder
+from pfr_numpyro.cli.folder import RECORD, OutputFolder, remove_checkpoints
 from pfr_numpyro.cli.models import residual_correlations, with_training_outliers
 from pfr_numpyro.cli.outputs import plain_rows, read_record, write_record, write_table
 from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
@@ -176,7 +175,7 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], list[Any]
         with checkpoints(work / "chains", plan.config.compute.checkpoint_seconds), logged_warnings() as texts:
             outcome = {"responses": action()}
         write_record({**outcome, "seconds": round(time.perf_counter() - start, 3), "warnings": texts}, done)
-    shutil.rmtree(work / "chains", ignore_errors=True)
+    remove_checkpoints(work / "chains")
     return read_record(done)
 
 
