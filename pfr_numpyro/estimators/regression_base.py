@@ -247,10 +247,9 @@ class PartialFactorEstimator(TransformerMixin, SelectionMixin):
                 sampler, data, states, training.response, training.error_priors, training.robust
             )
         inputs = parts[1], Units.of(training.design, training.response, size)
+        schedule = self._schedule(variant.first_run(n_factors))
         with numerics(self.dtype):
-            job = make_job(
-                InUserUnits(parts[0]), inputs, parts[2], seed.spawn(1)[0], self._schedule(variant.first_run)
-            )
+            job = make_job(InUserUnits(parts[0]), inputs, parts[2], seed.spawn(1)[0], schedule)
         return PreparedRegression(
             job, seed, sampler.likelihood, training, n_factors, floor, added, sampler.explaining_terms, watch
         )

@@ -62,7 +62,9 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
         With ``sparse``, the prior mean number of predictors with a direct effect. None learns it.
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
-        ``thinning="auto"`` starts at 1, and runs on with more while the chains have not converged.
+        Unless ``num_samples`` or ``thinning`` is given, the chains run until they have converged.
+    max_seconds
+        Sampling stops this long after ``fit`` began, with a warning if it has not converged.
     dtype
         ``"float64"`` or ``"float32"``.
     random_state

@@ -18,7 +18,7 @@ from pfr_numpyro.core.scales import HALF_CAUCHY, ScalePrior, slice_local_scales,
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.regression.factors import FactorData, FactorState, score_statistics
 from pfr_numpyro.regression.state import Data, Effects, State, factor_target
-from pfr_numpyro.regression.sweep import RegressionSampler
+from pfr_numpyro.regression.sweep import LONG_RUN, RegressionSampler
 from pfr_numpyro.regression.terms.base import Sites, Term
 from pfr_numpyro.regression.terms.factor_effects import FactorEffects
 from pfr_numpyro.regression.terms.horseshoe import Horseshoe
@@ -44,8 +44,11 @@ class PaperSampler(RegressionSampler):
 
     can_be_robust = False
     takes_added_terms = False
-    first_run = (500, 500)
     choose_n_factors = staticmethod(rank.choose_n_factors)
+
+    @staticmethod
+    def first_run(n_factors: int) -> tuple[int, int]:
+        return LONG_RUN
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:

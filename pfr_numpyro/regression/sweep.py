@@ -25,6 +25,7 @@ from pfr_numpyro.spectral import rank
 
 MOST_FACTORS = 12
 UPDATES_A_FILL = 2
+SHORT_RUN, LONG_RUN = (200, 200), (500, 500)
 
 
 class Step(NamedTuple):
@@ -39,8 +40,11 @@ class RegressionSampler(Specification):
 
     # Whether the kernel may run some of the steps without the rest.
     separable: ClassVar[bool] = True
-    # An estimator's sweeps of warm-up, and its draws before they are first diagnosed.
-    first_run: ClassVar[tuple[int, int]] = (200, 200)
+
+    @staticmethod
+    def first_run(n_factors: int) -> tuple[int, int]:
+        """An estimator's sweeps of warm-up, and its draws before they are first diagnosed."""
+        return SHORT_RUN
 
     @staticmethod
     def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:

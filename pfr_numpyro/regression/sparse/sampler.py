@@ -26,7 +26,6 @@ class PointMassSampler(RegressionSampler):
 
     separable = False
     takes_added_terms = False
-    first_run = (500, 500)
     error_scan_interval = 4
     terms: tuple[PointMassTerm, ...]
 

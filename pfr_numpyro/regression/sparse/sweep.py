@@ -22,6 +22,7 @@ from pfr_numpyro.regression.sparse.prior import Rate, direct_rate, slab_moments
 from pfr_numpyro.regression.sparse.sampler import PointMassSampler
 from pfr_numpyro.regression.sparse.terms import DirectSlab, FactorSlab
 from pfr_numpyro.regression.state import Data, ResponseState, State, factor_target
+from pfr_numpyro.regression.sweep import LONG_RUN, SHORT_RUN
 from pfr_numpyro.regression.terms.base import Sites, Term
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ FEW_EFFECTS, ROWS_A_COLUMN = 24, 5
 
 class SparseSampler(PointMassSampler):
     choose_n_factors = staticmethod(start.choose_n_factors)
+
+    @staticmethod
+    def first_run(n_factors: int) -> tuple[int, int]:
+        """Memberships settle slowly."""
+        return LONG_RUN if n_factors else SHORT_RUN
 
     @staticmethod
     def make_terms(p: int, k: int, max_effect: float, **options: Any) -> tuple[Term, ...]:
