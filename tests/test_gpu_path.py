@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from jax.extend import core
 from jax.sharding import Mesh
+from numpyro import handlers
+from numpyro.infer.util import log_density
 
-from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, datasets
+from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, datasets, models
 from pfr_numpyro.covariance import chains
 from pfr_numpyro.run.mesh import DEVICE_AXIS
 from pfr_numpyro.run.runner import advance, chunk_arguments, first_state, numerics
@@ -70,3 +72,19 @@ def test_the_sweep_that_spans_devices_lowers_for_cuda(monkeypatch):
             sampler, keys, job.layout.place_states(states), *rest
         )
     assert "all_reduce" in exported.mlir_module()
+
+
+@pytest.mark.parametrize(("name", "marginal"), [("partial_factor", False)])
+def test_a_model_s_density_and_gradient_ask_a_gpu_for_full_precision(name, marginal, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    X, y, *_ = datasets.make_sparse_regression(n_samples=12, n_features=20, random_state=0)
+    model = partial(getattr(models, name), *((X,) if name == "mgps" else (X, y)), 2, marginal=marginal)
+
+    def gradient(key):
+        sites = handlers.trace(handlers.seed(model, key)).get_trace().values()
+        drawn = {site["name"]: site["value"] for site in sites if site.get("is_observed") is False}
+        return jax.grad(lambda values: log_density(model, (), {}, values)[0])(drawn)
+
+    program = equations(jax.make_jaxpr(gradient)(jax.random.key(0)).jaxpr)
+    precisions = {each.params["precision"] for each in program if each.primitive.name == "dot_general"}
+    assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}

@@ -30,6 +30,7 @@ from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.base import TermState
 from pfr_numpyro.regression.variants import sampler_type
+from pfr_numpyro.run.runner import full_precision
 from pfr_numpyro.spectral.kernels import Kernels
 from pfr_numpyro.spectral.spectrum import Spectrum
 
@@ -55,6 +56,7 @@ class PartialFactor(NamedTuple):
     y: Float[Array, " n"]
 
 
+@full_precision()
 def partial_factor(
     X: Float[ArrayLike, "n p"],
     y: Float[ArrayLike, " n"] | None = None,
@@ -111,6 +113,7 @@ def partial_factor(
     return _state_model(block, spec, noise_floor, errors)
 
 
+@full_precision()
 def sparse_partial_factor(
     X: Float[ArrayLike, "n p"],
     y: Float[ArrayLike, " n"] | None = None,

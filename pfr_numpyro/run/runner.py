@@ -58,10 +58,17 @@ class Ending(NamedTuple):
 @contextmanager
 def numerics(dtype: str) -> Iterator[None]:
     """Compute in ``dtype`` with full-precision products, in this thread and block only."""
+    with jax.enable_x64(dtype == "float64"), full_precision():
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep every digit of matrix products, within a block or a decorated function."""
     # Only an accelerator's float32 products lose digits. On a CPU, asking for more precision gains
     # none, and makes matrix-vector products ten times slower.
-    reduced = dtype == "float32" and jax.default_backend() != "cpu"
-    with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest" if reduced else None):
+    reduced = jnp.result_type(float) == jnp.float32 and jax.default_backend() != "cpu"
+    with jax.default_matmul_precision("highest" if reduced else None):
         yield
 
 

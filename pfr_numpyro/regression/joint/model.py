@@ -29,6 +29,7 @@ from pfr_numpyro.regression.model import effect_of_each_group, kernel_effects, s
 from pfr_numpyro.regression.prior import RegressionPrior
 from pfr_numpyro.regression.state import integrate_scores
 from pfr_numpyro.regression.terms.base import TermState
+from pfr_numpyro.run.runner import full_precision
 from pfr_numpyro.spectral.kernels import Kernels
 from pfr_numpyro.spectral.spectrum import Spectrum
 
@@ -70,6 +71,7 @@ class ShownResponses(dist.Distribution):
         return condition(self.covariance, value - self.mean_, shown & ~self.wrong)[0] + wrong
 
 
+@full_precision()
 def joint_partial_factor(
     X: Float[ArrayLike, "n p"],
     y: Float[ArrayLike, "n m"] | None = None,
@@ -113,6 +115,7 @@ def joint_partial_factor(
     return JointPartialFactor(block.record("beta", mixing @ latents.beta, "response", "feature"), mean, y)
 
 
+@full_precision()
 def multinomial_partial_factor(
     X: Float[ArrayLike, "n p"],
     y: Float[ArrayLike, " n"] | None = None,
