@@ -7,8 +7,9 @@ import warnings
 import numpy as np
 import pandas as pd
 from scipy import stats
+from sklearn.covariance import ledoit_wolf
 
-from pfr_numpyro import ConvergenceWarning, FactorCovariance, datasets
+from pfr_numpyro import FactorCovariance, datasets
 
 DESIGNS = {"sparse": datasets.make_sparse_covariance, "dense": datasets.make_dense_covariance}
 
@@ -22,7 +23,7 @@ def read_seeds(description, default):
 def timed_fit(X, clock=time.perf_counter, **settings):
     """The fitted estimator, and the seconds that it took."""
     start = clock()
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         model = FactorCovariance(**({"random_state": 0, "progress_bar": False} | settings)).fit(X)
     return model, clock() - start
 
@@ -47,3 +48,23 @@ def describe(values, digits=3):
 def print_means(records, by, digits=3):
     """Each figure's mean over datasets, with its standard error."""
     print(pd.DataFrame(records).groupby(by, sort=False).agg(describe, digits).to_string(), flush=True)
+
+
+def ledoit_wolf_of_correlations(X):
+    scale = X.std(axis=0)
+    return ledoit_wolf(X / scale)[0] * np.outer(scale, scale)
+
+
+def nonlinear_shrinkage_of_correlations(X):
+    """The quadratic-inverse shrinkage of Ledoit and Wolf (2022), on standardised columns."""
+    (n, p), scale = X.shape, X.std(axis=0, ddof=1)
+    values, vectors = np.linalg.eigh(np.corrcoef(X.T))
+    ratio, inverse = p / (n - 1), 1 / np.maximum(values[-min(p, n - 1) :], 1e-12)
+    bandwidth, gaps = (min(ratio, 1 / ratio) ** 2 / p) ** 0.35, inverse - inverse[:, None]
+    stein = (inverse / (gaps - 1j * bandwidth * inverse)).mean(axis=1)
+    if p < n:
+        shrunk = 1 / (inverse * np.abs(1 - ratio + ratio * stein) ** 2)
+    else:
+        null = np.full(p - n + 1, 1 / ((ratio - 1) * inverse.mean()))
+        shrunk = np.append(null, 1 / (inverse * np.abs(stein) ** 2))
+    return (vectors * shrunk * p / shrunk.sum()) @ vectors.T * np.outer(scale, scale)

@@ -6,6 +6,7 @@ from .covariance.combiner import split_shards as split_shards
 from .covariance.posterior import CovariancePosterior as CovariancePosterior
 from .covariance.prior import CovariancePrior as CovariancePrior
 from .errors import ConvergenceWarning as ConvergenceWarning
+from .errors import MisfitWarning as MisfitWarning
 from .errors import SamplingError as SamplingError
 from .estimators.classifier import PartialFactorClassifier as PartialFactorClassifier
 from .estimators.covariance import FactorCovariance as FactorCovariance

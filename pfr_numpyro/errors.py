@@ -7,3 +7,7 @@ class SamplingError(RuntimeError):
 
 class ConvergenceWarning(UserWarning):
     """The chains disagree, or hold too few effective draws."""
+
+
+class MisfitWarning(UserWarning):
+    """The data hold something that the model cannot, so its intervals are too narrow."""

@@ -92,6 +92,7 @@ def test_it_stands_in_for_ledoit_wolf(model, frame):
     assert_allclose(model.location_, frame.mean())
     assert_array_equal(model.covariance_, model.covariance_.T)
     assert_allclose(model.covariance_ @ model.get_precision(), np.eye(P), atol=1e-9)
+    assert model.log_determinant_ == pytest.approx(np.linalg.slogdet(model.covariance_)[1])
     assert model.score(new) == pytest.approx(normal.logpdf(new).mean())
     assert_allclose(model.mahalanobis(new), np.vecdot(deviations @ model.precision_, deviations))
     assert model.score(new) > LedoitWolf().fit(frame.to_numpy()).score(new)
@@ -160,18 +161,22 @@ def test_loadings_are_readable():
     assert np.diag(np.corrcoef(model.transform(X).T, scores.T), 2).min() > 0.97
 
 
-@pytest.mark.parametrize("method", ["gibbs", "map"])
-def test_correlated_groups_keep_their_correlation(method):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"method": "map"},
+        pytest.param({"prior": CovariancePrior(normal_probability=0)}, marks=pytest.mark.slow),
+    ],
+)
+def test_correlated_groups_keep_their_correlation(settings):
     """Sparse axes would describe these loadings best, and would put zeros between the groups."""
     rng, group = np.random.default_rng(0), np.arange(200) % 4
     scores = rng.multivariate_normal(np.zeros(4), 0.4 + 0.6 * np.eye(4), 125)
     X = scores[:, group] + 0.7 * rng.standard_normal((125, 200))
     across = group[:, None] != group
-    model = fit(X, method=method)
+    model = fit(X, **settings)
     assert model.covariance_[across].mean() == pytest.approx(np.cov(X.T)[across].mean(), rel=0.25)
-    if method == "gibbs":
-        assert model.prior_.normal_probability == 1
-        assert fit(X, prior=CovariancePrior(misfit_level=0)).covariance_[across].mean() < 0.1
 
 
 def test_saving_keeps_everything(model, frame, tmp_path):
@@ -181,6 +186,8 @@ def test_saving_keeps_everything(model, frame, tmp_path):
         assert_allclose(copy.covariance_, model.covariance_)
         assert_allclose(copy.transform(frame), model.transform(frame), atol=1e-5)
         pd.testing.assert_frame_equal(copy.summary(), model.summary())
+        pd.testing.assert_frame_equal(copy.training_outliers(), model.training_outliers())
+        assert copy.fit_check() == model.fit_check()
 
 
 def test_a_column_that_is_mostly_gaps_is_modelled():
@@ -246,17 +253,18 @@ def test_the_published_rule_adds_and_drops_factors(frame):
     assert 3 <= fit(frame, prior=CovariancePrior(redundancy_threshold=0.1)).n_factors_ < first
 
 
-def test_no_factors_gives_the_diagonal(frame):
-    model = fit(frame, n_factors=0)
-    assert_allclose(model.covariance_, np.diag(frame.var()), rtol=0.1)
-    assert model.transform(frame).shape == (N, 0)
+def test_no_factors_gives_the_diagonal():
+    X = simulate(0).X
+    model = fit(X, n_factors=0)
+    assert_allclose(model.covariance_, np.diag(X.var(axis=0, ddof=1)), rtol=0.1)
+    assert model.transform(X).shape == (N, 0)
 
 
 def test_draws_are_thinned_to_their_memory_and_short_runs_warn(frame):
     with pytest.warns(ConvergenceWarning, match="max_draws_gib"):
         model = fit(frame, max_draws_gib=1e-4)
     assert 0 < model.idata_["posterior"]["scaled_loadings"].nbytes < 1e-4 * 2**30
-    with pytest.warns(ConvergenceWarning, match="num_samples=250"):
+    with pytest.warns(ConvergenceWarning, match="Fit again with num_warmup"):
         fit(frame, num_samples=10)
 
 
@@ -269,6 +277,9 @@ def test_draws_are_thinned_to_their_memory_and_short_runs_warn(frame):
         ({"method": "nuts"}, "method"),
         ({"method": "map", "n_shards": 2}, "n_shards=1"),
         ({"method": "map", "n_factors": 60}, "at most 39"),
+        ({"half_life": 0}, "half_life"),
+        ({"half_life": 0.01}, "longer half_life"),
+        ({"robust": "yes"}, "robust"),
         ({"prior": "flat"}, "prior"),
         ({"max_draws_gib": 0}, "max_draws_gib"),
     ],

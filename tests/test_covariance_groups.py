@@ -60,14 +60,12 @@ def test_the_start_has_the_broad_factors_and_one_for_each_group(broad, gaps):
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
 @pytest.mark.parametrize("method", [pytest.param("gibbs", marks=pytest.mark.slow), "map"])
 def test_strong_correlations_in_small_groups_are_recovered(method):
-    # This seed's true scores fail the test of independence, which must not cost the fit its groups.
     truth = datasets.make_grouped_covariance(random_state=0)
     scale = np.sqrt(np.diag(truth.covariance))
     correlation = truth.covariance / scale / scale[:, None]
     rows, cols = np.nonzero(np.triu(correlation, 1) > 0.7)
     model = FactorCovariance(method=method, **SHORT).fit(truth.X)
     found = model.posterior_.entries(rows, cols, correlation=True).mean
-    assert model.prior_.normal_probability < 1
     standard_error = (1 - correlation[rows, cols] ** 2) / np.sqrt(len(truth.X))
     assert np.mean(np.abs(found - correlation[rows, cols]) < 4 * standard_error) > 0.9
 

@@ -7,19 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import stats
+from numpyro.infer.util import log_density
+from scipy import integrate, stats
 
-from pfr_numpyro import CovariancePrior, datasets
+from pfr_numpyro import CovariancePrior, datasets, models
 from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
 from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.covariance import map as mode
 from pfr_numpyro.covariance import shrinkage
+from pfr_numpyro.covariance.fit_check import remaining_correlation
+from pfr_numpyro.covariance.links import Links
 from pfr_numpyro.covariance.prior import CAUCHY_SCALE2, NORMAL_SCALE2
 from pfr_numpyro.covariance.scores import conditional
 from pfr_numpyro.covariance.shards import Partition, Shard, over_shards, random_shards
-from pfr_numpyro.covariance.start import independence_p_value
 from pfr_numpyro.covariance.state import gap_capacity, split_data
+from pfr_numpyro.covariance.tails import RowEvidence
+from pfr_numpyro.covariance.weights import MOST_EXCESS, thin_rows
 from pfr_numpyro.run.runner import numerics
 from pfr_numpyro.spectral.factor_analysis import spectral_fit
 
@@ -101,9 +105,10 @@ def test_the_likelihood_of_rho_is_the_dense_one():
     @jax.jit
     def factored(rho):
         def one(information, linear):
-            return conditional(Shard(("shard",), Stream(), Stream()), rho, information, linear)
+            given = conditional(Shard(("shard",), Stream(), Stream()), rho, information, linear)
+            return given.log_likelihood(jnp.ones(5))
 
-        return jax.vmap(one, axis_name="shard")(loadings @ loadings.mT, loadings @ X.mT).log_likelihood[0]
+        return jax.vmap(one, axis_name="shard")(loadings @ loadings.mT, loadings @ X.mT)[0]
 
     def dense(rho):
         stacked, link = np.hstack(loadings), np.kron(rho + (1 - rho) * np.eye(3), np.ones((4, 4)))
@@ -145,25 +150,80 @@ def test_partitions_hold_every_column_once(p, n_shards, multiple):
     assert len(partition.columns) % multiple == 0
     assert_allclose(partition.merge(np.where(columns.gap < 0, columns.values, np.nan)), X)
     assert columns.gap.max() < gap_capacity(np.isnan(X), partition) or not np.isnan(X).any()
-    assert_allclose(columns.squares.sum(), np.nansum(X**2))
 
 
-def test_the_optimised_likelihood_is_the_dense_one_with_gaps():
+def test_the_optimised_likelihood_is_the_dense_one_with_gaps_links_and_weights():
     rng = np.random.default_rng(0)
-    point = mode.Point(
-        rng.standard_normal((2, 5)), rng.standard_normal(5), rng.standard_normal(5), np.zeros(2)
-    )
-    X, dense = (
-        rng.standard_normal((4, 5)),
-        point.loadings.T @ point.loadings + np.diag(np.exp(-point.log_noise_precision)),
-    )
+    (*loadings, mean, log_precision), X = rng.standard_normal((4, 5)), rng.standard_normal((4, 5))
+    slopes = np.array([[0, 0.5], [0, 0]])
+    point = mode.Point(np.array(loadings), mean, log_precision, np.zeros(2), slopes, np.zeros(()))
+    between = np.array([[1, 0.5], [0.5, 1.25]])
+    dense = point.loadings.T @ between @ point.loadings + np.diag(np.exp(-log_precision))
+    weights, precision = rng.uniform(0.5, 2, (2, 4))
     for observed in (np.ones((1, 5), bool), ~np.eye(4, 5, dtype=bool)):
-        wanted = sum(
-            stats.multivariate_normal(point.mean[seen], dense[seen][:, seen]).logpdf(row[seen])
-            + seen.sum() * np.log(2 * np.pi) / 2
-            for row, seen in zip(X, np.broadcast_to(observed, X.shape), strict=True)
-        )
-        assert_allclose(mode.log_likelihood(point, X, observed.astype(float)), wanted)
+        densities = [
+            stats.multivariate_normal(mean[seen], dense[seen][:, seen] / size).logpdf(row[seen])
+            + seen.sum() * np.log(2 * np.pi / size) / 2
+            for row, seen, size in zip(X, np.broadcast_to(observed, X.shape), precision, strict=True)
+        ]
+        rows = mode.Rows(X, observed.astype(float), weights, precision)
+        assert_allclose(mode.log_likelihood(point, rows), weights @ densities)
+
+
+def test_stretching_one_factor_changes_the_links_prior_by_its_density_and_jacobian():
+    links = Links(jnp.array([[0, 0.5, 0], [0, 0, -1.2], [0, 0, 0]]), jnp.array(0.3), jnp.array(0.7))
+    log_ratios, before = jnp.array([0.4, -0.9, 0.2]), links.slopes[links.slopes != 0]
+    for alone, found in zip(jnp.diag(log_ratios), links.stretch_log_odds(log_ratios), strict=True):
+        after = links.stretched(alone).slopes[links.slopes != 0]
+        change = stats.norm.logpdf(after, 0, 0.7) - stats.norm.logpdf(before, 0, 0.7) + np.log(after / before)
+        assert_allclose(found, change.sum())
+
+
+def test_the_likelihood_of_the_tails_is_the_multivariate_t():
+    X = np.random.default_rng(0).standard_t(3, (6, 4))
+    rows = RowEvidence(jnp.asarray((X**2).sum(1)), jnp.full(6, 4.0), jnp.ones(6))
+    points = [(3.0, 0.0), (40.0, 0.5)]
+    found = [rows.log_likelihood(*jnp.array(point)) for point in points]
+    wanted = [stats.multivariate_t(np.zeros(4), np.exp(size), dof).logpdf(X).sum() for dof, size in points]
+    assert_allclose(np.diff(found), np.diff(wanted))
+
+
+def test_the_models_weights_are_powers_of_the_rows_likelihoods():
+    """Two rows of one column without factors: each row's precision is integrated out on a grid."""
+    X, weights, grid = np.array([[0.3], [2.0]]), np.array([1.4, 0.6]), jnp.linspace(-25, 5, 600)
+
+    def density(log_precisions, dof, noise):
+        sites = {"noise_rate": 1.0, "noise_precision": jnp.array([noise]), "mean": jnp.zeros(1)}
+        sites |= {"tail_dof": dof, "row_precision": jnp.exp(log_precisions)}
+        joint = log_density(models.mgps, (X, 0), {"robust": True, "weights": weights}, sites)[0]
+        return jnp.exp(joint + log_precisions.sum() + noise) * dof
+
+    pairs, ratios = jnp.stack(jnp.meshgrid(grid, grid), -1).reshape(-1, 2), []
+    for dof, noise in [(5.0, 0.5), (5.0, 3.0)]:
+        total = integrate.trapezoid(jax.jit(jax.vmap(density, (0, None, None)))(pairs, dof, noise))
+        ratios.append(np.log(total) - weights @ stats.t(dof, scale=noise**-0.5).logpdf(X[:, 0]))
+    assert_allclose(*ratios)
+
+
+@quick
+@given(st.integers(20, 400), st.floats(5, 500), st.integers(2, 2000))
+def test_thinned_rows_stand_for_all_and_number_about_the_effective_rows(n, half_life, p):
+    weights = 0.5 ** (np.arange(n)[::-1] / half_life)
+    powers = thin_rows(weights, p)
+    assert powers.sum() == pytest.approx(count := np.count_nonzero(powers))
+    assert count <= MOST_EXCESS * weights.sum() ** 2 / (weights @ weights) + 1
+    # No stretch of time gains or loses more than about one row's share.
+    assert np.abs(np.cumsum(powers / count - weights / weights.sum())).max() < 1.5 / count
+    assert (thin_rows(np.full(n, half_life), p) == 1).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (6, 4)])
+def test_the_remaining_correlation_is_the_sum_over_distinct_rows_and_columns(shape):
+    residuals, (n, p) = np.random.default_rng(0).standard_normal(shape), shape
+    residuals[0, 0] = 0
+    terms = np.einsum("ij,il,kj,kl,ik,jl->ikjl", *[residuals] * 4, 1 - np.eye(n), 1 - np.eye(p))
+    wanted = (p - 1) * terms[terms != 0].mean() / np.mean(residuals[residuals != 0] ** 2) ** 2
+    assert remaining_correlation(residuals).remaining == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("k", [0, 1, 6])
@@ -172,16 +232,6 @@ def test_the_spectral_rank_is_not_fooled_by_noisy_rows(k):
     X = datasets.make_dense_covariance(n_samples=80, n_features=300, n_factors=k, random_state=k).X
     X *= np.sqrt(5 / rng.chisquare(5, (80, 1)))
     assert spectral_fit((X - X.mean(0)) / X.std(0), 39).rank == k
-
-
-@pytest.mark.parametrize("dof", [5, 1000])
-def test_independent_scores_seldom_fail_the_test_and_correlated_ones_do(dof):
-    rng = np.random.default_rng(0)
-    samples = rng.standard_normal((1000, 8, 150)) * np.sqrt(dof / rng.chisquare(dof, (1000, 1, 150)))
-    # Fat tails are allowed for only roughly.
-    assert np.mean([independence_p_value(scores) < 0.01 for scores in samples]) < (0.02 if dof > 5 else 0.1)
-    samples[:, 0] += samples[:, 1]
-    assert np.mean([independence_p_value(scores) < 0.01 for scores in samples]) > 0.95
 
 
 @pytest.mark.parametrize(

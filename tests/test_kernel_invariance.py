@@ -108,7 +108,7 @@ def offset_with_errors_groups_and_weights(data):
 def mean_and_hyperparameter_of_a_covariance(data):
     shift = numpyro.deterministic("X shift", effect() * COLUMN[:, None])
     rho = numpyro.sample("users' rho", dist.Beta(2, 2))
-    models.divide_and_conquer(data["X"] - shift, 2, 2, rho, prior=COVARIANCE)
+    models.divide_and_conquer(data["X"] - shift, 2, 2, rho, prior=COVARIANCE, robust=True, correlated=True)
 
 
 def counts_on_the_mean(data):

@@ -17,7 +17,7 @@ LAYERS = [
     "kernel",
     "regression covariance",
     "estimators",
-    "models plots cli",
+    "models plots cli skfolio",
 ]
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer.split()}
 

@@ -23,12 +23,14 @@ def shear_factors(
     noise: Float[Array, "moves k"],
     count: Int[Array, ""] | int | None = None,
     total: Callable[[Any], Any] = lambda sums: sums,
+    score_precision: Float[Array, "k k"] | None = None,
 ) -> tuple[Float[Array, "k p"], Float[Array, "k k"]]:
     """Subtract multiples of each source's loadings from those of all the first ``count`` factors.
 
     The source's scores take up the difference. The Jacobian is one, so the multiples' density is the normal
     prior of the moved scores and loadings, and a move costs O(pk + k³).
     ``noise`` is standard normal, ``total`` sums over shards, and ``sources`` must not depend on the state.
+    ``score_precision`` is the prior's, if the scores are correlated.
     Returns the loadings, and the matrix by which to multiply the (k, n) scores.
     """
     k = len(gram)
@@ -40,8 +42,11 @@ def shear_factors(
         row = loadings[source]
         squares, products = total((prior_precision @ row**2, (prior_precision * loadings) @ row))
         moving = (factors != source) & (factors < (k if count is None else count))
-        precision = jnp.where(moving & moving[:, None], gram + identity * squares, identity)
-        shift = solve_scores(precision, (products - gram[source])[:, None], noise[index][:, None])[:, 0]
+        curvature, pull = gram, gram[source]
+        if score_precision is not None:
+            curvature, pull = score_precision[source, source] * gram, score_precision[source] @ gram
+        precision = jnp.where(moving & moving[:, None], curvature + identity * squares, identity)
+        shift = solve_scores(precision, (products - pull)[:, None], noise[index][:, None])[:, 0]
         # The move cannot change this precision, so staying put where it is numerically singular is exact.
         shift = jnp.where(moving & jnp.isfinite(shift), shift, 0)
 

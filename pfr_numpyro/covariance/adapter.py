@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.covariance.shards import Partition
-from pfr_numpyro.covariance.start import scatter_sites, starting_sites
+from pfr_numpyro.covariance.start import link_sites, scatter_sites, starting_sites, tail_sites
 from pfr_numpyro.covariance.state import sites_from_state, split_data, state_from_sites
 from pfr_numpyro.covariance.sweep import CovarianceSampler
 from pfr_numpyro.kernel.arguments import is_traced
@@ -36,7 +36,8 @@ class CovarianceAdapter:
         self.rho: float | str = 1.0
         if sharded:
             self.rho = "learn" if "rho" in block.sites and "rho" not in held else GIVEN_RHO
-        others = {"X"} if self.rho == "learn" else {"X", "rho"}
+        others = {"X", "weighting"} if self.rho == "learn" else {"X", "weighting", "rho"}
+        self.robust, self.correlated = "tail_dof" in block.sites, "link_rate" in block.sites
         self.swept = frozenset(set(block.sites) - others if others.issuperset(held) else ())
 
     def start(
@@ -49,10 +50,15 @@ class CovarianceAdapter:
         X = np.vstack([np.where(gaps, np.nan, deviations), padding])
         flat = ~(np.abs(deviations) > 1e-6 * np.abs(means)).any(axis=0)
         X[:, flat] = 0.1 * rng.standard_normal((len(X), flat.sum()))
-        center = starting_sites(spectral_fit(X, most_factors(*X.shape)), self.k, rng)
+        spectral = spectral_fit(X, most_factors(*X.shape))
+        center = starting_sites(spectral, self.k, rng)
         center |= {"mean": means + center["mean"], "scores": center["scores"][: len(gaps)]}
         rho = self.rho if self.rho != GIVEN_RHO else float(inputs.get("rho", GIVEN_RHO))
         sites = scatter_sites(center, self.prior, rho, len(self.partition.columns), rng)
+        if self.robust:
+            sites |= tail_sites(spectral._replace(row_variance=spectral.row_variance[: len(gaps)]), rng)
+        if self.correlated:
+            sites |= link_sites(self.k)
         shard_scores = np.zeros((len(self.partition.columns), len(gaps), self.k))
         return {"rho": np.array(GIVEN_RHO), "shard_scores": shard_scores} | sites
 
@@ -74,6 +80,11 @@ class CovarianceAdapter:
             sites.pop("rho", None)
         state = state_from_sites(sites, self.partition, self.prior, self.rho)
         sampler = CovarianceSampler(self.prior, self.rho == "learn", gaps)
+        key, slab_key = jax.random.split(key) if self.correlated else (key, key)
         state = sampler.sweep(key, state, jax.tree.map(jnp.asarray, data), clock)
         sites = sites_from_state(state, self.partition, self.prior, self.rho)
+        if self.correlated:
+            idle = sites["link_scale"] * jax.random.normal(slab_key, sites["link_slab"].shape)
+            sites["link_slab"] = jnp.where(sites["link_included"], sites["link_slab"], idle)
+            sites["link_included"] = sites["link_included"].astype(block.values["link_included"].dtype)
         return {role: sites[role] for role in self.swept}, None

@@ -88,7 +88,7 @@ class CovariancePosterior:
     def multiply(self, vectors: Any) -> Float[np.ndarray, "*m p"]:
         """Σ v."""
         scaled = self._vectors(vectors) * self.scale
-        total = sum(self._draw(index).multiply(scaled) for index in range(len(self.rho)))
+        total = sum(self.draw(index).multiply(scaled) for index in range(len(self.rho)))
         return total * self.scale / len(self.rho)
 
     def multiply_draws(self, vectors: Any) -> Float[np.ndarray, "chain draw *m p"]:
@@ -118,6 +118,11 @@ class CovariancePosterior:
         squares, log_determinants = self._mean_model.mahalanobis(rows)
         return -(squares + log_determinants) / 2 - ~np.isnan(rows) @ (self.varies * np.log(self.scale))
 
+    @property
+    def log_determinant(self) -> float:
+        """log|Σ| of the variables that are not constant."""
+        return self._mean_model.log_determinant + 2 * float(self.varies @ np.log(self.scale))
+
     def deviations(self, X: Any) -> Float[np.ndarray, "m p"]:
         """Rows less the location, on the model's scale."""
         return (np.atleast_2d(self._vectors(X, gaps=True)) - self.location) / self.scale
@@ -139,7 +144,7 @@ class CovariancePosterior:
 
     @cached_property
     def location(self) -> Float[np.ndarray, " p"]:
-        """The posterior mean of the means. For a column without gaps that is exactly the sample mean."""
+        """A column's weighted sample mean or, if it has gaps, the posterior mean of its mean."""
         complete = self.tree["constant_data"].dataset["complete"].values
         return self.center + self.scale * np.where(complete, 0, self.scaled_mean.mean(axis=0, dtype=float))
 
@@ -201,7 +206,7 @@ class CovariancePosterior:
             shared = self._scaled_dense()
             np.fill_diagonal(shared, np.where(varies, self.scaled_variances - noise / 2, 1))
             return FactorModel(cholesky(shared, overwrite_a=True) * varies, noise / 2)
-        loadings = np.vstack([self._draw(0).loadings, self._draw(-1).loadings])
+        loadings = np.vstack([self.draw(0).loadings, self.draw(-1).loadings])
         weight = varies / np.sqrt(np.where(varies, noise, 1))
         for _ in range(2 if len(loadings) else 0):
             probes = np.linalg.qr((loadings * weight).T)[0].T * weight
@@ -211,21 +216,22 @@ class CovariancePosterior:
             loadings = (vectors[:, nonzero] / np.sqrt(values[nonzero])).T @ image
         return FactorModel(loadings, self.scaled_variances - (loadings**2).sum(axis=0))
 
-    def _draw(self, index: int) -> FactorModel:
+    def draw(self, index: int) -> FactorModel:
+        """One draw of Σ on the model's scale, counting through all chains."""
         loadings, noise = self.scaled_loadings[index].astype(float), self.scaled_noise_variance[index]
         return FactorModel(expand_shards(loadings, self.shard, float(self.rho[index])), noise.astype(float))
 
     def _stacked_loadings(self) -> Iterator[Float[np.ndarray, "rows p"]]:
         """All draws' loadings, in stacks large enough for fast products."""
-        size = self._draw(0).loadings.size
+        size = self.draw(0).loadings.size
         for part in _blocks(len(self.rho) if size else 0, size):
-            yield np.vstack([self._draw(index).loadings for index in range(part.start, part.stop)])
+            yield np.vstack([self.draw(index).loadings for index in range(part.start, part.stop)])
 
     def _each_draw(self, function: Callable[[FactorModel], Any], shape: tuple[int, ...]) -> np.ndarray:
         """Results of this ``shape``, as (chain, draw, ...)."""
         result = self._allocate(shape)
         for index in range(len(result)):
-            result[index] = function(self._draw(index))
+            result[index] = function(self.draw(index))
         return result.reshape(*self.draw_shape, *shape)
 
     def _allocate(self, shape: tuple[int, ...]) -> Float[np.ndarray, "draw *shape"]:

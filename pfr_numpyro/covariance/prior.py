@@ -1,7 +1,7 @@
 """The multiplicative gamma process shrinkage (MGPS) prior of Bhattacharya and Dunson (2011)."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Self
 
@@ -34,10 +34,6 @@ class CovariancePrior:
     cauchy_probability, normal_probability
         The probabilities that a factor's loadings are Cauchy, as suits one that touches few variables, or
         normal, as suits one that touches all. Otherwise they are Student t with 3 degrees of freedom.
-    misfit_level
-        With p ≫ n, heavy tails can pull the factors onto sparse axes along which the scores are
-        correlated, and Σ then lacks that correlation. ``FactorCovariance`` tests the scores at this level,
-        and if they fail it starts again with all loadings normal. Zero switches the test off.
     mean_scale
         The standard deviation of the normal prior on the means.
     redundancy_threshold
@@ -53,7 +49,6 @@ class CovariancePrior:
     relative_noise_rate: float = 0.1
     cauchy_probability: float = 1 / 3
     normal_probability: float = 1 / 3
-    misfit_level: float = 0.01
     mean_scale: float = 1e3
     redundancy_threshold: float | None = None
 
@@ -64,7 +59,7 @@ class CovariancePrior:
                 continue
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise TypeError(f"{field.name} must be a number, not {value!r}.")
-            if field.name.endswith(("probability", "level")) or field.name == "relative_noise_rate":
+            if field.name.endswith("probability") or field.name == "relative_noise_rate":
                 valid, wanted = 0 <= float(value) <= 1, "from 0 to 1"
             elif field.name.endswith("shape"):
                 valid, wanted = 1 <= float(value) < math.inf, "finite and at least 1"
@@ -82,8 +77,13 @@ class CovariancePrior:
         cauchy, normal = self.cauchy_probability, self.normal_probability
         return cauchy, max(1 - cauchy - normal, 0.0), normal
 
-    def with_normal_loadings(self) -> Self:
-        return replace(self, cauchy_probability=0.0, normal_probability=1.0, misfit_level=0.0)
+    @property
+    def sparse(self) -> bool:
+        """Whether factors can settle on sparse axes, and surplus ones fade.
+
+        The scores along such axes need not be independent, so ``FactorCovariance`` then lets them correlate.
+        """
+        return self.normal_probability < 1 and self.redundancy_threshold is None
 
     @classmethod
     def resolve(cls, prior: "str | Self") -> Self:
@@ -98,7 +98,6 @@ class CovariancePrior:
                 noise_rate=0.3,
                 cauchy_probability=0.0,
                 normal_probability=0.0,
-                misfit_level=0.0,
                 redundancy_threshold=1e-4,
             )
         raise ValueError(f'prior must be "default", "paper" or a CovariancePrior, not {prior!r}.')

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from pfr_numpyro.core.random import draw_category, try_gamma
 from pfr_numpyro.core.stream import Stream
+from pfr_numpyro.covariance.links import Links
 from pfr_numpyro.covariance.prior import CAUCHY_SCALE2, DELTA_RATE_SHAPE, NORMAL_SCALE2, CovariancePrior
 from pfr_numpyro.covariance.shards import Shard
 from pfr_numpyro.covariance.state import Shared
@@ -50,13 +51,19 @@ def draw_local_precisions(
 
 
 def draw_log_ratios(
-    stream: Stream, count: Array, squares: Float[Array, " k"], shared: Shared, prior: CovariancePrior
+    stream: Stream,
+    count: Array,
+    squares: Float[Array, " k"],
+    shared: Shared,
+    prior: CovariancePrior,
+    links: Links | None = None,
 ) -> Float[Array, " k"]:
     """Metropolis for the move τ_h → u τ_h, where ``count`` normal values have these sums of ``squares``.
 
     log u has density u^(count/2 + a_h - a_(h+1)) exp(-u (squares/2 + b_h δ_h) - b_(h+1) δ_(h+1) / u), both
     for τ_h given the loadings and for trading scale between a factor's loadings and scores. The proposal is
-    the gamma that ignores the last term. Even factors move together, then odd ones.
+    the gamma that ignores the last term. Even factors move together, then odd ones. If ``links`` stretch with
+    the scores, the factors that have any move last, one at a time.
     """
     k, active = len(squares), shared.active
     shapes, log_uniform = jnp.array(prior.shapes(k)), jnp.log(stream.uniform(k))
@@ -68,14 +75,20 @@ def draw_log_ratios(
     concentration = jnp.maximum(power, 1)
     trial, success = try_gamma(concentration, stream.normal(k), stream.uniform(k))
 
-    def move(parity: Array, log_ratio: Array) -> Array:
+    turns = jnp.arange(k) % 2
+    if links is not None:
+        turns = jnp.where(links.linked, 1 + jnp.cumsum(links.linked), turns)
+
+    def move(turn: Array, log_ratio: Array) -> Array:
         rate_term = shared.delta_rate * jnp.exp(jnp.diff(shared.log_tau + log_ratio, prepend=0.0))
         proposal = jnp.log(trial / (squares / 2 + rate_term))
         log_odds = (power - concentration) * proposal - following(rate_term) * jnp.expm1(-proposal)
-        moving = active & (jnp.arange(k) % 2 == parity)
+        if links is not None:
+            log_odds += links.stretched(log_ratio).stretch_log_odds(proposal)
+        moving = active & (turns == turn)
         return jnp.where(moving & success & (log_uniform < log_odds), proposal, log_ratio)
 
-    return lax.fori_loop(0, 2, move, jnp.zeros_like(shared.log_tau))
+    return lax.fori_loop(0, 2 if links is None else turns.max() + 1, move, jnp.zeros_like(shared.log_tau))
 
 
 def draw_delta_rates(stream: Stream, shared: Shared, prior: CovariancePrior) -> Float[Array, " k"]:

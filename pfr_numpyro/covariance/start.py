@@ -1,11 +1,10 @@
-"""Where the covariance's chains and its search for a mode start, and when they must start again."""
+"""Where the covariance's chains and its search for a mode start."""
 
 import math
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
 
 from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.spectral.factor_analysis import Spectral, spectral_fit, varimax
@@ -28,8 +27,7 @@ def fit_and_truncation_limit(X: Float[np.ndarray, "n p"], prior: CovariancePrior
     """
     limit, most = largest_truncation(*X.shape), min(MOST_GROUPS, X.shape[1] // 2)
     spectral = spectral_fit(X, limit)
-    suits_groups = prior.normal_probability < 1 and prior.redundancy_threshold is None
-    if suits_groups and spectral.mostly_groups and spectral.rank == limit < most:
+    if prior.sparse and spectral.mostly_groups and spectral.rank == limit < most:
         spectral = spectral_fit(X, most)
         limit = min(spectral.rank + SPARE_FACTORS, most)
     return spectral, limit
@@ -93,18 +91,14 @@ def scatter_sites(
     return sites
 
 
-def independence_p_value(scores: Float[np.ndarray, "k n"]) -> float:
-    """Test that scores are uncorrelated: the largest Fisher z and their sum of squares, by Bonferroni.
+def tail_sites(spectral: Spectral, rng: np.random.Generator) -> dict[str, Any]:
+    """Student t rows of the sizes that the spectral fit found."""
+    dof = np.clip(2 / max(np.log(spectral.row_variance).var(), 1e-9) * rng.lognormal(0, 0.3), 3, 100)
+    return {"tail_dof": dof, "row_precision": 1 / spectral.row_variance}
 
-    Fat tails that all factors share inflate the variance of z, which is allowed for.
-    """
-    (k, n), pairs = scores.shape, np.triu_indices(len(scores), 1)
-    if k < 2 or n < 5:
-        return 1.0
-    unit = scores / np.sqrt((scores**2).mean(axis=1, keepdims=True))
-    correlations = np.clip((unit @ unit.T / n)[pairs], -1 + 1e-6, 1 - 1e-6)
-    inflation = max(np.median((unit**2 @ unit.T**2 / n)[pairs] / (1 + 2 * correlations**2)), 1)
-    squares = np.arctanh(correlations) ** 2 * (n - 2) / inflation
-    largest = len(squares) * special.chdtrc(1, squares.max())
-    total = special.chdtrc(len(squares), squares.sum())
-    return float(min(2 * largest, 2 * total, 1))
+
+def link_sites(k: int) -> dict[str, Any]:
+    """No links yet."""
+    pairs = k * (k - 1) // 2
+    none = {"link_included": np.zeros(pairs, int), "link_slab": np.zeros(pairs)}
+    return {"link_rate": np.array(1 / (k + 1)), "link_scale": np.array(0.4), **none}

@@ -6,7 +6,9 @@ mixture component, and the missing values are drawn afresh in each sweep and the
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
@@ -18,10 +20,12 @@ from pfr_numpyro.core.random import try_gamma
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import Stream
 from pfr_numpyro.covariance import shrinkage
+from pfr_numpyro.covariance.links import draw_links, score_root
 from pfr_numpyro.covariance.prior import CovariancePrior
-from pfr_numpyro.covariance.scores import draw_scores
+from pfr_numpyro.covariance.scores import draw_rows
 from pfr_numpyro.covariance.shards import Shard, over_shards
-from pfr_numpyro.covariance.state import CovarianceState, Local, ShardData
+from pfr_numpyro.covariance.state import CovarianceState, Local, ShardData, Shared
+from pfr_numpyro.covariance.tails import Tails, variance_multiple
 
 SMALL_DRAW = 2**16
 SHEARS = 3
@@ -70,18 +74,19 @@ class CovarianceSampler:
     def record(self, state: CovarianceState, data: ShardData) -> dict[str, Array]:
         # A non-finite value anywhere reaches the scores within a sweep, and the runner then stops.
         scalars = {"rho": state.shared.rho, "score_power": (state.shared.scores**2).sum()}
-        return scalars | (_kept(state.local) if self.records_whole_draws(state) else {})
+        if state.shared.tails is not None:
+            scalars["tail_dof"] = state.shared.tails.dof
+        return scalars | (_kept(state, data) if self.records_whole_draws(state) else {})
 
     def snapshot(self, state: CovarianceState, data: ShardData) -> dict[str, Array]:
-        return {} if self.records_whole_draws(state) else _kept(state.local)
+        return {} if self.records_whole_draws(state) else _kept(state, data)
 
     def _sweep_shard(self, shard: Shard, state: CovarianceState, data: ShardData) -> CovarianceState:
-        has_factors = len(state.shared.log_tau) > 0
+        row_counts, column_counts = _counts(state.shared, data)
         data = _fill_gaps(shard.local_stream, state, data, self.gap_capacity)
-        if has_factors:
-            state = draw_scores(shard, state, data, self.learn_rho)
+        state = draw_rows(shard, state, data, row_counts, self.prior, self.learn_rho)
         is_normal, precision = self._draw_prior_precision(shard, state, data)
-        shared, local = state.shared, _draw_columns(shard.local_stream, state, data, precision)
+        shared, local = state.shared, _draw_columns(shard.local_stream, state, data, precision, column_counts)
         if self.prior.noise_rate is None:
             sums = shard.total((data.mask.sum(), data.mask @ local.noise_precision))
             rate = shrinkage.draw_noise_rate(
@@ -89,7 +94,7 @@ class CovarianceSampler:
             )
             shared = shared._replace(noise_rate=rate)
         state = CovarianceState(shared, local)
-        return self._move_factors(shard, state, data, is_normal, precision) if has_factors else state
+        return self._move_factors(shard, state, data, is_normal, precision) if len(shared.log_tau) else state
 
     def _draw_prior_precision(
         self, shard: Shard, state: CovarianceState, data: ShardData
@@ -99,7 +104,9 @@ class CovarianceSampler:
         squares = tau * state.local.coefficients[1:] ** 2
         component = jnp.full(len(tau), shrinkage.STUDENT)
         if self.prior.mixture_weights[shrinkage.STUDENT] < 1:
-            component = shrinkage.draw_components(shard, squares, data.mask, state.shared.mixture_weights)
+            component = shrinkage.draw_components(
+                shard, squares, data.mask, jnp.array(self.prior.mixture_weights)
+            )
         precision = tau * shrinkage.draw_local_precisions(shard.local_stream, squares, component)
         return component == shrinkage.NORMAL, _with_row_zero(precision, self.prior.mean_scale**-2)
 
@@ -111,7 +118,7 @@ class CovarianceSampler:
         is_normal: Array,
         precision: PriorPrecision,
     ) -> CovarianceState:
-        """Shear, draw τ, rotate, rescale, and draw δ's rates.
+        """Shear, draw τ, rotate, rescale, and draw the links and δ's rates.
 
         The moves keep the product of scores and loadings, so each targets their priors alone (Liu and
         Sabatti 2000). ``score_map`` collects them, and is applied to the shared and own scores at the end.
@@ -119,17 +126,27 @@ class CovarianceSampler:
         (shared, local), stream, (k, n) = state, shard.shared_stream, state.shared.scores.shape
         # Shares of factor 0 that add up to a score of one in every shard.
         scores = _with_row_zero(shared.scores, jnp.sqrt(shared.rho))
-        gram, score_count = scores @ scores.T, jnp.asarray(float(n))
+        gram, score_count = scores * shared.row_precision @ scores.T, jnp.asarray(float(n))
         if local.scores is not None:
             own, in_use = _with_row_zero(local.scores, jnp.sqrt(1 - shared.rho)), data.mask.max()
-            own_gram, n_shards = shard.total((in_use * own @ own.T, in_use))
+            own_gram, n_shards = shard.total((in_use * own * shared.row_precision @ own.T, in_use))
             gram, score_count = gram + own_gram, n * (1 + n_shards)
 
         first_source, first_round = (stream.uniform(2) * shared.truncation).astype(jnp.int32)
         sources = 1 + (first_source + jnp.arange(min(SHEARS, k))) % shared.truncation
         noise = stream.normal(len(sources), k + 1)
+        links, score_precision = shared.links, None
+        if links is not None:
+            score_precision = jnp.pad(links.whitener.T @ links.whitener, (1, 0))
         coefficients, sheared = group_moves.shear_factors(
-            local.coefficients, precision, gram, sources, noise, shared.truncation + 1, shard.total
+            local.coefficients,
+            precision,
+            gram,
+            sources,
+            noise,
+            shared.truncation + 1,
+            shard.total,
+            score_precision,
         )
         score_map = sheared[1:]
         gram = score_map @ gram @ score_map.T
@@ -141,18 +158,24 @@ class CovarianceSampler:
         if self.prior.normal_probability and k > 1:
             partners = group_moves.round_robin(first_round, min(ROTATION_ROUNDS, k), shared.truncation, k)
             uniforms = stream.uniform(len(partners), 2, k)
+            eligible = is_normal if links is None else is_normal & ~links.linked
             loading_map, rotated = group_moves.rotate_factors(
-                shared.log_tau, gram, is_normal, partners, uniforms
+                shared.log_tau, gram, eligible, partners, uniforms
             )
             coefficients = jnp.pad(loading_map, (1, 0)).at[0, 0].set(1) @ coefficients
             gram, score_map = rotated @ gram @ rotated.T, rotated @ score_map
 
-        log_ratio = shrinkage.draw_log_ratios(stream, score_count, jnp.diagonal(gram), shared, self.prior)
+        squares = jnp.diagonal(gram if links is None else links.whitener @ gram @ links.whitener.T)
+        log_ratio = shrinkage.draw_log_ratios(stream, score_count, squares, shared, self.prior, links)
         stretch = jnp.exp(log_ratio / 2)[:, None]
         coefficients, score_map = coefficients / _with_row_zero(stretch, 1.0), stretch * score_map
         # The cap keeps τ finite. It binds only on factors whose loadings are already lost in rounding.
         log_tau = jnp.minimum(shared.log_tau + log_ratio, math.log(jnp.finfo(log_ratio.dtype).max) / 2)
-        shared = shared._replace(scores=score_map @ scores, log_tau=log_tau)
+        if links is not None:
+            links = draw_links(
+                stream, links.stretched(log_ratio), stretch * gram * stretch.T, shared.truncation
+            )
+        shared = shared._replace(scores=score_map @ scores, log_tau=log_tau, links=links)
 
         if self.prior.delta_rate is None:
             shared = shared._replace(delta_rate=shrinkage.draw_delta_rates(stream, shared, self.prior))
@@ -181,11 +204,43 @@ class CovarianceSampler:
         return CovarianceState(shared._replace(truncation=kept + adding), local)
 
 
-def _kept(local: Local) -> dict[str, Array]:
-    """Single precision is far finer than the Monte Carlo error, and halves the largest array."""
-    coefficients = local.coefficients.astype(jnp.float32)
-    noise = (1 / local.noise_precision).astype(jnp.float32)
-    return {"loadings": coefficients[:, 1:], "mean": coefficients[:, 0], "noise_variance": noise}
+def independent_loadings(state: CovarianceState) -> Float[Array, "shard k width"]:
+    """The loadings of independent factors that give the same scatter."""
+    loadings, links = state.local.coefficients[:, 1:], state.shared.links
+    return loadings if links is None else score_root(links.slopes).T @ loadings
+
+
+def _kept(state: CovarianceState, data: ShardData) -> dict[str, Array]:
+    """A draw of the covariance. Single precision is far finer than the Monte Carlo error."""
+    (shared, local), noise = state, 1 / state.local.noise_precision
+    if shared.tails is not None:
+        by_factor, by_column = jax.vmap(partial(_variance_multiples, shared, shared.tails))(local, data)
+        # Rows of large u would let repeated columns slip under the scatter's floor.
+        floor = 2 * shared.min_noise_rate / (len(shared.row_weights) + 2)
+        noise = jnp.maximum(by_column * noise, floor)
+        local = local._replace(coefficients=local.coefficients.at[:, 1:].mul(jnp.sqrt(by_factor)[..., None]))
+    loadings = independent_loadings(CovarianceState(shared, local))
+    kept = {"loadings": loadings, "mean": local.coefficients[:, 0], "noise_variance": noise}
+    return {name: values.astype(jnp.float32) for name, values in kept.items()}
+
+
+def _variance_multiples(shared: Shared, tails: Tails, local: Local, data: ShardData) -> tuple[Array, Array]:
+    """Of one shard's factors, and of its columns' noise. A gap has the noise that its row would expect."""
+    design = _design(CovarianceState(shared, local)).T
+    squares = (data.values - design @ local.coefficients) ** 2
+    if data.gap is not None:
+        squares = jnp.where(data.gap < 0, squares, 1 / (tails.row_precision[:, None] * local.noise_precision))
+    return variance_multiple(tails, design[:, 1:] ** 2), variance_multiple(tails, squares)
+
+
+def _counts(shared: Shared, data: ShardData) -> tuple[Float[Array, " n"], Float[Array, " width"]]:
+    """How many values each row and column counts for. A cell has its row's weight, and a filled gap one."""
+    weights = shared.row_weights
+    rows, columns = weights * data.mask.sum(), jnp.full_like(data.mask, weights.sum())
+    if data.gap is None:
+        return rows, columns
+    extra = (data.gap >= 0) * (1 - weights[:, None])
+    return rows + extra.sum(1), columns + extra.sum(0)
 
 
 def _with_row_zero(rows: Float[Array, "k m"], constant: Array | float) -> Float[Array, "k+1 m"]:
@@ -199,24 +254,27 @@ def _design(state: CovarianceState) -> Float[Array, "k+1 n"]:
 
 
 def _fill_gaps(stream: Stream, state: CovarianceState, data: ShardData, capacity: int) -> ShardData:
-    """Each missing x_ij from its likelihood, N(μ_j + Λ_j f_i, Ω_jj)."""
+    """Each missing x_ij from its likelihood, N(μ_j + Λ_j f_i, Ω_jj over the row's precision)."""
     if data.gap is None:
         return data
-    errors = stream.normal(capacity)[jnp.maximum(data.gap, 0)] * lax.rsqrt(state.local.noise_precision)
+    noise_sd = lax.rsqrt(state.shared.row_precision)[:, None] * lax.rsqrt(state.local.noise_precision)
+    errors = stream.normal(capacity)[jnp.maximum(data.gap, 0)] * noise_sd
     values = jnp.where(data.gap < 0, data.values, _design(state).T @ state.local.coefficients + errors)
-    return ShardData(values, (values**2).sum(0), data.mask, None)
+    return ShardData(values, data.mask, None)
 
 
 def _draw_columns(
-    stream: Stream, state: CovarianceState, data: ShardData, prior_precision: PriorPrecision
+    stream: Stream, state: CovarianceState, data: ShardData, prior_precision: PriorPrecision, counts: Array
 ) -> Local:
     """Each column's coefficients, and then its noise precision, from one pass over the data.
 
     Both are conjugate. Given the other factors, Λ_jh is normal with precision φ_jh τ_h + Σ_i f_ih² / Ω_jj,
-    and 1/Ω_jj ~ Gamma(1 + n/2, ``noise_rate`` + half the residual sum of squares).
+    and 1/Ω_jj ~ Gamma(1 + n/2, ``noise_rate`` + half the residual sum of squares). Each row's precision
+    multiplies its terms in both sums.
     """
-    (shared, local), design, (n, width) = state, _design(state), data.values.shape
-    gram, cross, noise = design @ design.T, design @ data.values, stream.normal(len(design), width)
+    (shared, local), design, width = state, _design(state), len(counts)
+    weighted, squares = design * shared.row_precision, shared.row_precision @ data.values**2
+    gram, cross, noise = weighted @ design.T, weighted @ data.values, stream.normal(len(design), width)
 
     def redraw(factor: Array, current: Array, precision: Array, linear: Array, _: None) -> tuple[Array, None]:
         return draw_normal(precision + prior_precision[factor], linear, noise[factor]) * data.mask, None
@@ -224,7 +282,7 @@ def _draw_columns(
     coefficients, _ = scan_factors(
         redraw, local.coefficients, gram, cross, local.noise_precision, None, shared.truncation + 1
     )
-    residual = jnp.maximum(data.squares + (coefficients * (gram @ coefficients - 2 * cross)).sum(0), 0)
-    trial, success = try_gamma(1 + n / 2, stream.normal(width), stream.uniform(width))
+    residual = jnp.maximum(squares + (coefficients * (gram @ coefficients - 2 * cross)).sum(0), 0)
+    trial, success = try_gamma(1 + counts / 2, stream.normal(width), stream.uniform(width))
     precision = jnp.where(success, trial / (shared.noise_rate + residual / 2), local.noise_precision)
     return local._replace(coefficients=coefficients, noise_precision=precision)

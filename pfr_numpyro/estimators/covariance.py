@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from numbers import Real
 from typing import Any, Self
 
@@ -14,25 +15,37 @@ from sklearn.utils.validation import check_is_fitted
 
 from pfr_numpyro.covariance.chains import CovarianceRunner, RunSettings
 from pfr_numpyro.covariance.factors import AlignedFactors, count_each_draw
+from pfr_numpyro.covariance.fit_check import FitCheck, check_fit
 from pfr_numpyro.covariance.map import ModeSearch
 from pfr_numpyro.covariance.posterior import CovariancePosterior, RegressionDraws
 from pfr_numpyro.covariance.prior import CovariancePrior
-from pfr_numpyro.estimators.base import BayesianEstimator, require_count
+from pfr_numpyro.errors import MisfitWarning
+from pfr_numpyro.estimators.base import BayesianEstimator, require_count, require_flag
 from pfr_numpyro.estimators.column_names import find_in_matrix
 from pfr_numpyro.estimators.covariance_fit import (
+    FIRST_THINNING,
     PreparedFit,
-    checked_scaling,
     combine_draws,
     sample_posterior,
+)
+from pfr_numpyro.estimators.covariance_risk import Portfolio, PortfolioRisk, held_out_risk, minimum_variance
+from pfr_numpyro.estimators.covariance_training import (
+    Training,
+    prepare_training,
+    read_weights,
+    training_table,
 )
 from pfr_numpyro.estimators.inputs import Table, read_table
 from pfr_numpyro.run.convergence import longer_run, warn_if_unconverged
 from pfr_numpyro.run.diagnostics import summarize
+from pfr_numpyro.run.hosts import Hosts
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.runner import numerics
 from pfr_numpyro.run.watch import Watch
 
 DEFAULT_SAMPLES = 250
+# The run of method="mean". Its Monte Carlo error is small beside the posterior's spread.
+SHORT_RUN: dict[str, Any] = {"num_chains": 1, "num_warmup": 150, "num_samples": 125}
 
 
 class FactorCovariance(TransformerMixin, BayesianEstimator):
@@ -44,6 +57,10 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         The number of factors in each shard. ``"auto"`` lets the data choose, and 0 is allowed.
     prior
         ``"default"``, ``"paper"`` or a ``CovariancePrior``.
+    robust
+        Whether rows are Student t, and repeats and gross errors are left out. ``prior="paper"`` never is.
+    half_life
+        The weights of the rows halve every so many rows back from the last.
     standardize
         False keeps the columns' relative scales in the prior.
     n_shards
@@ -52,7 +69,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         The correlation of the factors between shards: a number in [0, 1], or ``"learn"``. At 1 the
         posterior is that of the unsharded model. Anything else needs two shards or more.
     method
-        ``"gibbs"`` samples the posterior. ``"map"`` finds one mode quickly, and gives no intervals.
+        ``"gibbs"`` samples the posterior. ``"mean"`` runs one short chain for its mean, and never warns.
+        ``"map"`` finds one mode, and gives no intervals. The next four settings are for ``"gibbs"``.
     num_warmup, num_samples, num_chains, thinning
         Each chain makes ``num_warmup`` sweeps, then keeps ``num_samples`` draws, ``thinning`` sweeps apart.
         ``"auto"`` is 2, and then 10 if the chains of a small table have not converged.
@@ -71,6 +89,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     ----------
     location_, covariance_, precision_
         The posterior means of μ and Σ, and the inverse of the latter. The matrices are built on request.
+    log_determinant_
+        log|Σ|, without the constant columns.
     n_factors_
         The posterior mode of the number of factors.
     prior_
@@ -88,6 +108,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
         n_factors: int | str = "auto",
         *,
         prior: str | CovariancePrior = "default",
+        robust: bool = True,
+        half_life: float | None = None,
         standardize: bool = True,
         n_shards: int = 1,
         rho: float | str = 1.0,
@@ -104,6 +126,8 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     ) -> None:
         self.n_factors = n_factors
         self.prior = prior
+        self.robust = robust
+        self.half_life = half_life
         self.standardize = standardize
         self.n_shards = n_shards
         self.rho = rho
@@ -120,57 +144,102 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        require_flag("robust", self.robust)
+        if not (self.half_life is None or _is_number(self.half_life, math.ulp(0), math.inf)):
+            raise ValueError(f"half_life must be a positive number of rows or None, not {self.half_life!r}.")
         require_count("n_shards", self.n_shards, 1)
         if not (_is_number(self.rho, 0, 1) or (isinstance(self.rho, str) and self.rho == "learn")):
             raise ValueError(f'rho must be a number from 0 to 1, or "learn", not {self.rho!r}.')
         if self.rho != 1 and self.n_shards == 1:
             raise ValueError(f"rho={self.rho!r} links shards, so it needs n_shards of at least 2.")
-        if self.method not in ("gibbs", "map"):
-            raise ValueError(f'method must be "gibbs" or "map", not {self.method!r}.')
+        if self.method not in ("gibbs", "mean", "map"):
+            raise ValueError(f'method must be "gibbs", "mean" or "map", not {self.method!r}.')
         if self.method == "map" and self.n_shards > 1:
             raise ValueError('method="map" fits the unsharded model, so it needs n_shards=1.')
         if not _is_number(self.max_draws_gib, math.ulp(0), 2**30):
             raise ValueError(f"max_draws_gib must be a positive number, not {self.max_draws_gib!r}.")
 
-    def _prepare(self, X: Any, y: Any = None) -> PreparedFit:
+    @property
+    def _is_robust(self) -> bool:
+        return bool(self.robust) and CovariancePrior.resolve(self.prior) != CovariancePrior.resolve("paper")
+
+    def _training(self, table: Table, sample_weight: Any, hosts: Hosts) -> Training:
+        weights = read_weights(sample_weight, self.half_life, table)
+        return prepare_training(table, weights, self._is_robust, hosts)
+
+    def _prepare(
+        self, X: Any, y: Any = None, sample_weight: Any = None, own_columns: bool = False
+    ) -> PreparedFit:
         """All of ``fit``'s checks and set-up, without sampling."""
         self._check_settings()
-        watch = Watch(self.progress_bar, self.max_seconds)
-        prior, table = CovariancePrior.resolve(self.prior), read_table(X, min_rows=2)
-        scaling = checked_scaling(table, self.standardize)
-        scaled = scaling.apply(table.values)
+        watch, prior = Watch(self.progress_bar, self.max_seconds), CovariancePrior.resolve(self.prior)
+        hosts = Hosts.every_process() if own_columns else Hosts()
+        if hosts.size > 1 and self.method == "map":
+            raise ValueError('method="map" runs on one host, so it cannot go with own_columns.')
+        with hosts.failing_together():
+            table = read_table(X, min_rows=2)
+        training = self._training(table, sample_weight, hosts)
+        scaling = training.scaling(self.standardize)
+        rows = training.scaled(scaling), training.weights[training.fitted]
         n_factors = None if isinstance(self.n_factors, str) else int(self.n_factors)
         if self.method == "map":
-            return PreparedFit(table, scaling, ModeSearch(scaled, prior, n_factors))
+            return PreparedFit(training, scaling, ModeSearch(*rows, prior, n_factors, self._is_robust))
         rho = self.rho if isinstance(self.rho, str) else float(self.rho)
         settings = RunSettings._make(getattr(self, name) for name in RunSettings._fields)
         settings = settings._replace(prior=prior, n_factors=n_factors, n_shards=int(self.n_shards), rho=rho)
+        settings = settings._replace(robust=self._is_robust, **SHORT_RUN if self.method == "mean" else {})
         with numerics(self.dtype):
-            return PreparedFit(table, scaling, CovarianceRunner(scaled, settings, self._seed(), watch))
+            runner = CovarianceRunner(*rows, settings, self._seed(), watch, hosts)
+        return PreparedFit(training, scaling, runner)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored."""
-        table, scaling, method = self._prepare(X)
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, own_columns: bool = False) -> Self:
+        """Sample the posterior. NaN is a missing value, and is modelled. ``y`` is ignored.
+
+        ``sample_weight`` says how much each row matters beside the others. Its scale does not matter.
+        With ``own_columns``, each of JAX's processes passes other columns of the same rows.
+        """
+        training, scaling, method = self._prepare(X, y, sample_weight, own_columns)
         with numerics(self.dtype):
             if isinstance(method, ModeSearch):
-                return self._finish(combine_draws(method.run(), table, scaling), table, method.prior)
+                return self._finish(combine_draws(method.run(), training, scaling), training, method.prior)
+            thinning = FIRST_THINNING if self.method == "mean" else self.thinning
             with method.watch:
-                attempt = sample_posterior(method, self.thinning, table, scaling)
-        timed_out = self.max_seconds is not None
-        self._finish(attempt.draws, table, method.prior)
-        remedy = longer_run(attempt, self.num_warmup, timed_out)
+                attempt = sample_posterior(method, thinning, training, scaling)
+        self._finish(attempt.draws, training, method.prior)
+        if self.method == "mean":
+            return self
+        remedy = longer_run(attempt, self.num_warmup, self.max_seconds is not None)
         if (kept := attempt.shape[1]) < self.num_samples and not method.watch.expired:
             remedy = f"Only {kept} draws a chain fit in max_draws_gib: raise it if you need intervals."
         warn_if_unconverged(attempt, remedy)
+        if not (check := self.fit_check()).passed:
+            advice = 'Where only the estimate is used, pass method="mean".'
+            warnings.warn(f"{check.verdict}. {advice}", MisfitWarning, stacklevel=2)
         return self
 
-    def _finish(self, posterior: CovariancePosterior, table: Table, prior: CovariancePrior) -> Self:
-        """Add each draw's number of factors to the tree, and become fitted."""
+    def _finish(self, posterior: CovariancePosterior, training: Training, prior: CovariancePrior) -> Self:
+        """Add the numbers of factors, the check of fit and the rows' report to the tree, and adopt it."""
         counts = np.full(posterior.draw_shape, posterior.scaled_loadings.shape[1])
-        if self.n_factors == "auto" and self.method == "gibbs":
-            counts = count_each_draw(posterior, len(table.values), prior.redundancy_threshold)
+        if self.n_factors == "auto" and self.method != "map":
+            counts = count_each_draw(posterior, int(training.fitted.sum()), prior.redundancy_threshold)
         posterior.tree["posterior"]["n_factors"] = xr.DataArray(counts, dims=("chain", "draw"))
-        return self._adopt(posterior.tree, table.columns)
+        own = CovariancePosterior(posterior.tree.isel(feature=training.own))
+        checks = training.hosts.gather(check_fit(own, training.values))
+        posterior.tree["diagnostics"].attrs["fit_check"] = json.dumps(np.mean(checks, axis=0).tolist())
+        posterior.tree["training"] = training.group()
+        return self._adopt(posterior.tree, training.columns)
+
+    @classmethod
+    def _from_saved(cls, tree: xr.DataTree) -> Self:
+        parameters = json.loads(tree.attrs["parameters"])
+        for prior in (parameters.get("prior"), used := json.loads(tree["diagnostics"].attrs["prior"])):
+            if isinstance(prior, dict):
+                prior.pop("misfit_level", None)  # Formats 1 and 2 have it.
+        tree.attrs["parameters"], tree["diagnostics"].attrs["prior"] = (
+            json.dumps(parameters),
+            json.dumps(used),
+        )
+        return super()._from_saved(tree)
 
     def _adopt(self, idata: xr.DataTree, columns: pd.Index | None) -> Self:
         self.posterior_ = CovariancePosterior(idata)
@@ -189,6 +258,36 @@ class FactorCovariance(TransformerMixin, BayesianEstimator):
     def precision_(self) -> Float[np.ndarray, "p p"]:
         check_is_fitted(self)
         return self.posterior_.dense_precision
+
+    @property
+    def log_determinant_(self) -> float:
+        check_is_fitted(self)
+        return self.posterior_.log_determinant
+
+    def training_outliers(self) -> pd.DataFrame:
+        """For each training row, under its label: what is odd about it, and what the fit did."""
+        check_is_fitted(self)
+        if "training" not in self.idata_.children:
+            raise ValueError("This model was saved before format 3, without a report on its rows. Fit again.")
+        return training_table(self.idata_["training"].to_dataset(), self._labels)
+
+    def fit_check(self) -> FitCheck:
+        """How much correlation the factors leave in the training rows, and whether the model ``passed``."""
+        check_is_fitted(self)
+        if "fit_check" not in (attrs := self.idata_["diagnostics"].attrs):
+            raise ValueError("This model was saved before format 3, without a check of fit. Fit again.")
+        return FitCheck(*json.loads(attrs["fit_check"]))
+
+    def held_out_risk(
+        self, X: Any, portfolio: Portfolio = minimum_variance, *, folds: int = 10, sample_weight: Any = None
+    ) -> PortfolioRisk:
+        """The variance that an optimised portfolio will have, by cross-validation on the training table X.
+
+        ``portfolio`` takes a fitted ``FactorCovariance``, and returns weights. It is called for this fit,
+        and for a quick refit without each of ``folds`` blocks of consecutive rows.
+        """
+        training = self._training(self._read_new(X), sample_weight, Hosts())
+        return held_out_risk(self, training, portfolio, folds)
 
     def get_precision(self) -> Float[np.ndarray, "p p"]:
         return self.precision_

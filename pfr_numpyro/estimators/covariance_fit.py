@@ -16,15 +16,13 @@ from pfr_numpyro.covariance.combiner import interleave, posterior_tree
 from pfr_numpyro.covariance.factors import signal_entries
 from pfr_numpyro.covariance.map import ModeSearch
 from pfr_numpyro.covariance.posterior import CovariancePosterior
-from pfr_numpyro.estimators.inputs import Table, name_some
+from pfr_numpyro.estimators.covariance_training import Training
 from pfr_numpyro.estimators.labels import coordinate
-from pfr_numpyro.estimators.scaling import Scaling, fit_scaling
+from pfr_numpyro.estimators.scaling import Scaling
 from pfr_numpyro.run.convergence import MIN_ESS, Attempt, progress_text
 from pfr_numpyro.run.diagnostics import mixing
 from pfr_numpyro.run.stores import Job
 
-# A variance is the square of a scale, and must itself be a normal floating-point number.
-SCALE_RANGE = (1e-150, 1e150)
 # What thinning="auto" starts with, and what it moves to for a table that is small enough.
 FIRST_THINNING, SECOND_THINNING = 2, 10
 SMALL_TABLE = 250_000
@@ -35,7 +33,7 @@ FEWEST_DRAWS_TO_EXTEND = 10 * MIN_ESS
 class PreparedFit(NamedTuple):
     """A fit that is checked and set up, and has drawn nothing."""
 
-    table: Table
+    training: Training
     scaling: Scaling
     method: CovarianceRunner | ModeSearch
 
@@ -45,22 +43,7 @@ class PreparedFit(NamedTuple):
         return self.method.job if isinstance(self.method, CovarianceRunner) else None
 
 
-def checked_scaling(table: Table, standardize: bool) -> Scaling:
-    """The columns' scaling, or an error that names those whose variance cannot be estimated."""
-    scarce = (~np.isnan(table.values)).sum(axis=0) < 2
-    if scarce.any():
-        raise ValueError(f"Column {name_some(table.labels[scarce])} of X has fewer than two values. Drop it.")
-    scaling = fit_scaling(table.values, standardize)
-    if not scaling.varies.any():
-        raise ValueError("Every column of X is constant, so there is no covariance to estimate.")
-    extreme = (scaling.scale < SCALE_RANGE[0]) | (scaling.scale > SCALE_RANGE[1])
-    if extreme.any():
-        names = name_some(table.labels[extreme])
-        raise ValueError(f"The variance of column {names} is beyond floating point. Change its units.")
-    return scaling
-
-
-def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> CovariancePosterior:
+def combine_draws(draws: ShardDraws, training: Training, scaling: Scaling) -> CovariancePosterior:
     """Put the shards' draws in X's order, with zeros for its constant columns, and diagnose them."""
     varying, constant = np.flatnonzero(scaling.varies), np.flatnonzero(~scaling.varies)
     positions = [varying[columns[columns >= 0]] for columns in draws.partition.columns]
@@ -75,10 +58,20 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
         zeros = np.zeros((*parts[0].shape[:-1], len(constant)), array.dtype)
         return interleave([*parts, zeros], [*positions, constant])
 
-    columns = {"position": np.arange(len(shard)), "shard": shard, "feature": coordinate(table.labels)}
-    columns |= {"center": scaling.center, "scale": scaling.scale, "complete": ~np.isnan(table.values).any(0)}
+    columns = {
+        "position": np.arange(len(shard)),
+        "shard": shard,
+        "feature": np.arange(len(shard)) if training.columns is None else coordinate(training.columns),
+    }
+    columns |= {
+        "center": scaling.center,
+        "scale": scaling.scale,
+        "complete": training.hosts.join(~np.isnan(training.values).any(0)),
+    }
     loadings, mean, noise = map(in_order, (draws.loadings, draws.mean, draws.noise_variance))
     tree = posterior_tree(loadings, mean, noise, np.array(draws.rho, float), columns)
+    if draws.tail_dof is not None:
+        tree["posterior"]["tail_dof"] = xr.DataArray(np.array(draws.tail_dof, float), dims=("chain", "draw"))
     run = hashlib.sha256(draws.noise_variance[:, -1].tobytes()).hexdigest()[:16]
     tree["posterior"].attrs = {"run": run, "n_features": len(shard)}
     posterior = CovariancePosterior(tree)
@@ -90,18 +83,18 @@ def combine_draws(draws: ShardDraws, table: Table, scaling: Scaling) -> Covarian
 
 
 def sample_posterior(
-    runner: CovarianceRunner, thinning: int | str, table: Table, scaling: Scaling
+    runner: CovarianceRunner, thinning: int | str, training: Training, scaling: Scaling
 ) -> Attempt[CovariancePosterior]:
     """Warm up and sample. With ``"auto"``, a small table whose chains mix poorly gets one longer run."""
 
     def sample(step: int) -> Attempt[CovariancePosterior]:
-        posterior = combine_draws(runner.sample(step), table, scaling)
+        posterior = combine_draws(runner.sample(step), training, scaling)
         runner.watch.report(progress_text(found := worst_tenth(posterior.tree)))
         return Attempt(posterior, posterior.draw_shape, step, found, runner.seconds)
 
     runner.warm_up()
     attempt = sample(FIRST_THINNING if isinstance(thinning, str) else int(thinning))
-    could_help = table.values.size <= SMALL_TABLE and math.prod(attempt.shape) >= FEWEST_DRAWS_TO_EXTEND
+    could_help = runner.n * runner.p <= SMALL_TABLE and math.prod(attempt.shape) >= FEWEST_DRAWS_TO_EXTEND
     in_time = time.monotonic() + SECOND_THINNING / FIRST_THINNING * attempt.seconds < runner.watch.deadline
     if not (isinstance(thinning, str) and could_help and runner.agreed(in_time and not attempt.converged)):
         return attempt

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from pfr_numpyro.estimators.covariance_fit import worst_tenth
+from pfr_numpyro.estimators.covariance_training import count_left_out
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.joint_tree import response_labels
 from pfr_numpyro.estimators.regression_outliers import count_findings
@@ -66,8 +67,7 @@ def _regression(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     counted = f"{rows:,} responses" if responses is None else f"{rows:,} samples"
     lines = [f"{counted}, {_size(model)}", _run(model, model.diagnostics(), "worst", divided)]
     counts = count_findings(model.training_outliers()) if "training" in model.idata_.children else {}
-    if found := [f"{name}: {count:,}" for name, count in counts.items() if count]:
-        lines.append(f"In the training rows, {'; '.join(found)}. See training_outliers()")
+    lines += _findings(counts)
     if done := model._features.describe():
         lines.append(done)
     lines.append(describe_spectrum(model.spectrum_))
@@ -106,7 +106,7 @@ def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     posterior, found = model.posterior_, model.idata_["diagnostics"].to_dataset().to_dataframe()
     shards = posterior.shard.max() + 1
     lines = [_size(model) + (f"; {shards} shards, ρ = {posterior.rho.mean():.2g}" if shards > 1 else "")]
-    sampled = len(posterior.rho) > 1
+    sampled = len(posterior.rho) > 1 and model.method != "mean"
     if sampled:
         lines.append(_run(model, worst_tenth(model.idata_), "worst tenth of entries"))
         lines.append(f"The number of factors has probability {model.n_factors_probability_.max():.2f}")
@@ -114,6 +114,11 @@ def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
         lines.append("One point estimate, without intervals")
     explained = 1 - posterior.scaled_mean_noise.sum() / posterior.scaled_variances.sum()
     lines.append(f"The factors explain {explained:.0%} of the variance")
+    if "tail_dof" in (sampled_values := model.idata_["posterior"]):
+        dof = np.median(sampled_values["tail_dof"])
+        lines.append(f"Rows are Student t, with about {dof:.0f} degrees of freedom")
+    if "training" in model.idata_.children:
+        lines += [*_findings(count_left_out(model.idata_["training"].dataset)), model.fit_check().verdict]
     rows, cols = found.loc[found["row"] != found["col"], ["row", "col"]].to_numpy().T
     if not len(rows):
         return lines, "No correlation stands out.", pd.DataFrame()
@@ -125,6 +130,11 @@ def _covariance(model: Any) -> tuple[list[str], str, pd.DataFrame]:
     if not sampled:
         return lines, "Some strong correlations:", table[["mean"]].rename(columns={"mean": "estimate"})
     return lines, f"Some strong correlations, with {PROB:.0%} intervals:", table
+
+
+def _findings(counts: dict[str, int]) -> list[str]:
+    found = [f"{name}: {count:,}" for name, count in counts.items() if count]
+    return [f"In the training rows, {'; '.join(found)}. See training_outliers()"] if found else []
 
 
 def _size(model: Any) -> str:

@@ -1,6 +1,5 @@
 """What a fit found odd in its training rows and did about it, as a group of its tree and as a table."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,8 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float
 
-from pfr_numpyro.estimators.labels import coordinate, decode_labels, encode_labels
 from pfr_numpyro.estimators.regression_samples import Samples
+from pfr_numpyro.estimators.row_report import rows_and_cells, rows_group
 
 WRONG_PROBABILITY = 0.5
 
@@ -25,30 +24,17 @@ def training_group(
         "carries_factor": samples.carries_factor,
         "wrong_probability": np.where(np.isnan(samples.y), np.nan, wrong),
     }
-    variables: dict[str, Any] = {
-        name: (("row", "response")[: values.ndim], values[samples.of_row])
-        for name, values in by_sample.items()
-    }
-    cells = zip(("cell_row", "cell_feature"), np.nonzero(samples.gross_cells), strict=True)
-    variables |= {name: ("cell", positions) for name, positions in cells}
-    group = xr.Dataset(variables, {"row": coordinate(rows)})
-    with contextlib.suppress(TypeError):  # Labels of a type that cannot be saved come back as text.
-        group.attrs = {"rows": encode_labels(rows), "row_levels": encode_labels(rows.names)}
-    return group
+    by_row = {name: values[samples.of_row] for name, values in by_sample.items()}
+    return rows_group(by_row, np.argwhere(samples.gross_cells).T, rows)
 
 
 def training_table(group: xr.Dataset, columns: pd.Index, responses: pd.Index | None) -> pd.DataFrame:
-    rows = pd.Index(group["row"].values)
-    if "rows" in group.attrs:
-        rows, names = decode_labels(group.attrs["rows"]), decode_labels(group.attrs["row_levels"])
-        rows = rows.set_names(list(names)) if len(names) == rows.nlevels else rows
+    rows, cells = rows_and_cells(group, columns)
     first, weight, wrong = (group[name].values for name in ("first_row", "weight", "wrong_probability"))
     named = {}
     if responses is not None and wrong.ndim == 2:
         named["wrong_responses"] = labels_by_row(wrong > WRONG_PROBABILITY, responses)
         wrong = np.fmax.reduce(wrong, axis=1)
-    cells = np.zeros((len(rows), len(columns)), bool)
-    cells[group["cell_row"].values, group["cell_feature"].values] = True
     repeats = np.bincount(first)[first]
     findings = {
         "averaged with its repeats": repeats > 1,

@@ -24,6 +24,14 @@ class Scaling(NamedTuple):
         """The varying columns, on the model's scale."""
         return (values[:, self.varies] - self.center[self.varies]) / self.scale[self.varies]
 
+    def in_common_units(self) -> "Scaling":
+        """One divisor for all the columns that vary: the root mean square of their own."""
+        if not self.varies.any():
+            return self
+        largest = self.scale[self.varies].max()
+        common = largest * np.sqrt(np.mean((self.scale[self.varies] / largest) ** 2))
+        return self._replace(scale=np.where(self.varies, common, 1.0))
+
 
 def fit_scaling(values: Float[np.ndarray, "n p"], standardize: bool = True) -> Scaling:
     """Centre each column, and divide by its own standard deviation or by one common to all.
@@ -43,11 +51,8 @@ def fit_scaling(values: Float[np.ndarray, "n p"], standardize: bool = True) -> S
     varies = spread > 4 * np.finfo(float).eps
     for column in np.flatnonzero(varies & ((spread < SINGLE_ROUNDING) | (magnitude < LARGEST_RESIDUE))):
         varies[column] = not _only_rounding(values[observed[:, column], column])
-    scale = spread * magnitude
-    if not standardize and varies.any():
-        largest = scale[varies].max()
-        scale[:] = largest * np.sqrt(np.mean((scale[varies] / largest) ** 2))
-    return Scaling(center * magnitude, np.where(varies, scale, 1.0), varies)
+    scaling = Scaling(center * magnitude, np.where(varies, spread * magnitude, 1.0), varies)
+    return scaling if standardize else scaling.in_common_units()
 
 
 def _only_rounding(values: Float[np.ndarray, " n"]) -> bool:

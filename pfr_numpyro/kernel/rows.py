@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float
+from numpyro.distributions.transforms import AffineTransform
 
 from pfr_numpyro.core.low_rank import score_posterior
 from pfr_numpyro.kernel.arguments import count_gaps, gap_positions, is_gap, is_traced
@@ -74,15 +75,22 @@ def draw_new_rows(
     mean: Float[Array, " p"],
     loadings: Float[Array, "p k"],
     noise_sd: Float[Array, " p"],
+    row_sd: Float[Array, "n 1"] | None = None,
 ) -> tuple[Float[Array, "n p"], Float[Array, "n k"]]:
     """X with its gaps filled, and its scores, both drawn given what these rows show.
 
     They are no sample sites, so ``Predictive`` cannot put the training rows' draws in their place.
+    ``row_sd`` multiplies each row's scores and noise.
     """
-    X = block.sample("X", _row_distribution(mean, loadings, noise_sd), "row", "feature", obs=X)
+    fn = _row_distribution(mean, loadings, noise_sd)
+    if row_sd is not None:
+        stretch = AffineTransform(mean * (1 - row_sd), row_sd)
+        fn = dist.TransformedDistribution(fn.expand((len(row_sd),)), stretch)
+    X = block.sample("X", fn, "row", "feature", obs=X)
     (n, p), k = X.shape, loadings.shape[1]
     # The posterior mean for data and a prior that are both perturbed by their own noise is a posterior draw.
-    scores, noise = jnp.split(jax.random.normal(prediction_key(), (n, k + p)), [k], axis=1)
+    normals = jax.random.normal(prediction_key(), (n, k + p))
+    scores, noise = jnp.split(normals if row_sd is None else row_sd * normals, [k], axis=1)
     gaps, posterior = is_gap(X), score_posterior(loadings.T, noise_sd**-2)
     linear = scores + jnp.where(gaps, 0, X - mean + noise_sd * noise) @ posterior.projection.T
     if not is_traced(gaps) and not gaps.any():

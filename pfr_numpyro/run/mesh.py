@@ -1,6 +1,7 @@
 """Placing a sampler's arrays on several devices or hosts, and bringing results back."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,9 @@ class Layout(NamedTuple):
     state: Any
 
     def place_data(self, data: Any) -> Any:
-        return self._place(data, self.data, ())
+        """Data that span hosts are in place already."""
+        placed = not getattr(jax.tree.leaves(data)[0], "is_fully_addressable", True)
+        return data if placed else self._place(data, self.data, ())
 
     def place_states(self, states: Any) -> Any:
         """Place states that are stacked along a leading chain axis."""
@@ -70,12 +73,17 @@ def from_first_process(tree: Any, mesh: Mesh | None) -> Any:
     return jax.tree.map(np.asarray, multihost_utils.broadcast_one_to_all(tree))
 
 
-def require_same_input(X: np.ndarray, settings: str, mesh: Mesh | None) -> None:
+def require_same_input(arrays: Sequence[np.ndarray], settings: str, mesh: Mesh | None) -> None:
     """Raise in every process unless all were given the same data and settings."""
     if mesh is None or jax.process_count() == 1:
         return
     # Half precision forgives the last-digit differences that unlike processors leave in scaled data.
-    digest = hashlib.sha256(repr((X.shape, settings)).encode() + X.astype(np.float16).tobytes()).digest()
-    digests = multihost_utils.process_allgather(np.frombuffer(digest, np.uint32))
+    digest = hashlib.sha256(settings.encode())
+    for array in arrays:
+        digest.update(repr(array.shape).encode() + array.astype(np.float16).tobytes())
+    digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint32))
     if (digests != digests[0]).any():
-        raise ValueError("Every process must call fit with the same whole X and the same settings.")
+        raise ValueError(
+            "Every process must call fit with the same settings and weights, and the same whole X or, with "
+            "own_columns=True, its own columns."
+        )

@@ -30,8 +30,8 @@ def find_groups(
     if max_groups > 0:
         unit, free, rng = unit_columns(residuals), np.ones(p, bool), np.random.default_rng(0)
         dof = (~np.isnan(X)).sum(axis=0) - 1 - known_scores.shape[1]
-        pair_cutoff = _critical_square(dof, FALSE_PAIR_RATE / (p * (p - 1) / 2))
-        member_cutoff = _critical_square(dof, FALSE_PAIR_RATE / p)
+        pair_cutoff = critical_square(dof, FALSE_PAIR_RATE / (p * (p - 1) / 2))
+        member_cutoff = critical_square(dof, FALSE_PAIR_RATE / p)
         strength, partner = best_earlier_partners(unit.astype(np.float32))
         cutoff = np.maximum(pair_cutoff, pair_cutoff[partner])
         odds = leverage / np.maximum(1 - leverage, 1e-8)
@@ -107,7 +107,7 @@ def unit_columns(columns: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n p"]:
     return columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-8)
 
 
-def _critical_square(dof: Int[np.ndarray, " p"], level: float) -> Float[np.ndarray, " p"]:
+def critical_square(dof: Int[np.ndarray, " p"], level: float) -> Float[np.ndarray, " p"]:
     """The squared correlation that independent normal columns exceed with probability ``level``."""
     distinct, place = np.unique(dof, return_inverse=True)
     return np.where(distinct > 2, special.betainccinv(0.5, (distinct - 1) / 2, level), np.inf)[place]
