@@ -297,8 +297,8 @@ def test_a_mode_is_found_from_a_table_with_samples_in_columns():
     data = {"response": None, "drop": "y", "samples": "columns"}
     configure(model="factor_covariance", data=data, estimator={"method": "map", "n_factors": 1})
     pfr("run config.toml")
-    answers = table(io.StringIO(pfr("predict out/model.nc data.csv").stdout))
-    pd.testing.assert_frame_equal(answers, table("out/samples.csv"))
+    answers = table(io.StringIO(pfr("predict out/model.nc data.csv --scores").stdout))
+    pd.testing.assert_frame_equal(answers, table("out/samples.csv").iloc[:, :3])
     pd.testing.assert_index_equal(answers.index, TABLE.index)
 
 

@@ -94,7 +94,9 @@ def _config_command(action: Callable[[Any, Any, bool], str]) -> Callable[..., No
             settings = load_config(config, parse_assignments(assignments or []) | given)
             from pfr_numpyro.cli.samples import read_samples
 
-            typer.echo(action(settings, read_samples(settings), overwrite))
+            # A process learns which columns are its own once it has joined the others.
+            later = action.__name__ == "run" and settings.reads_own_columns
+            typer.echo(action(settings, None if later else read_samples(settings), overwrite))
 
     return command
 

@@ -26,10 +26,12 @@ def check(config: Config, samples: Samples, overwrite: bool) -> str:
     folder = OutputFolder(config.output)
     if getattr(config, "distributed", None) and folder.job_file.exists():
         identity["software.devices"] = folder.job()["identity"]["software.devices"]
+        if config.reads_own_columns:  # That digest is of each process's share.
+            identity["data"] = folder.job()["identity"]["data"]
     status = folder.status(identity, plan.result_names(), overwrite)
     with logged_warnings():
         for target in plan.targets:
-            supervision = () if target.y is None else (target.y, samples.named_groups)
+            supervision = (None, samples.weights) if target.y is None else (target.y, samples.named_groups)
             prepared = plan.estimator._prepare(samples.X, *supervision)
     lines = {
         "model": config.model,

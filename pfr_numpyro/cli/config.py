@@ -81,12 +81,17 @@ class Data(TableFormat):
     joint: bool = True
     covariates: Labels = Field(default=[])
     groups: Label | None = None
+    sample_weight: Label | None = None
     drop: Labels = Field(default=[])
     keep: Labels = Field(default=[])
 
     @property
     def responses(self) -> list[str]:
         return [] if self.response is None else _as_list(self.response)
+
+    @property
+    def weight_columns(self) -> list[str]:
+        return [] if self.sample_weight is None else [self.sample_weight]
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -140,7 +145,9 @@ class RegressionArguments(EstimatorArguments):
 class CovarianceArguments(EstimatorArguments):
     prior_name = "pfr_numpyro:CovariancePrior"
 
-    method: Literal["gibbs", "map"] | None = None
+    robust: bool | None = None
+    half_life: Annotated[float, Field(gt=0)] | None = None
+    method: Literal["gibbs", "mean", "map"] | None = None
     max_draws_gib: Annotated[float, Field(gt=0)] | None = None
     n_shards: PositiveInt | None = None
     rho: Literal["learn"] | Annotated[float, Field(ge=0, le=1)] | None = None
@@ -152,6 +159,8 @@ class Evaluation(Section):
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     folds: Annotated[int, Field(ge=2)] | None = None
     groups: Label | None = None
+    ordered: bool = False
+    window: Annotated[int, Field(ge=2)] | None = None
     baselines: bool = True
     random_state: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
@@ -159,6 +168,8 @@ class Evaluation(Section):
     def _one_method(self) -> Self:
         if (self.test_fraction is None) == (self.folds is None):
             raise ValueError("give either test_fraction, for one held-out set, or folds, to cross-validate")
+        if self.window and not self.ordered:
+            raise ValueError("window counts back in time, so it needs ordered = true")
         return self
 
 
@@ -185,6 +196,7 @@ class Distributed(Section):
     process_id: NonNegativeInt | None = None
     local_device_ids: list[NonNegativeInt] | None = None
     initialization_timeout: PositiveInt = 300
+    shutdown_timeout_seconds: PositiveInt = 300
 
 
 class Config(Section):
@@ -203,6 +215,11 @@ class Config(Section):
         """The column that names each row's sample or subject, for the fit and the evaluation alike."""
         return self.data.groups or (self.evaluation.groups if self.evaluation else None)
 
+    @property
+    def reads_own_columns(self) -> bool:
+        """Whether each process of a run reads a share of the table."""
+        return False
+
     @model_validator(mode="after")
     def _one_grouping(self) -> Self:
         if self.evaluation and self.evaluation.groups not in (None, self.groups):
@@ -217,12 +234,20 @@ class RegressionConfig(Config):
     def _has_response(self) -> Self:
         if not self.data.responses:
             raise ValueError(f'model "{self.model}" needs data.response, the column to predict')
+        if self.data.sample_weight is not None:
+            raise ValueError(f'model "{self.model}" takes no data.sample_weight')
         return self
 
 
 class CovarianceConfig(Config):
     estimator: CovarianceArguments = CovarianceArguments()
     distributed: Distributed | None = None
+
+    @property
+    def reads_own_columns(self) -> bool:
+        suffix = "" if self.data.path is None else self.data.path.suffix.lower()
+        by_feature = suffix == ".npy" or (suffix in (".parquet", ".pq") and self.data.samples == "rows")
+        return self.distributed is not None and by_feature
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -237,6 +262,8 @@ class CovarianceConfig(Config):
             raise ValueError("[distributed] needs estimator.random_state, so that the processes agree")
         if self.distributed and (self.estimator.n_shards or 1) < 2:
             raise ValueError("[distributed] needs estimator.n_shards of 2 or more, best one for each device")
+        if self.estimator.half_life and self.evaluation and not self.evaluation.ordered:
+            raise ValueError("estimator.half_life takes the rows in order, so set evaluation.ordered = true")
         if self.distributed and self.evaluation:
             raise ValueError("[evaluation] runs on one host, so it cannot go with [distributed]")
         return self

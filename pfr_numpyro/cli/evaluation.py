@@ -12,6 +12,7 @@ from sklearn.model_selection import GroupShuffleSplit, ShuffleSplit, StratifiedS
 from pfr_numpyro.cli.config import Evaluation
 from pfr_numpyro.cli.models import Model
 from pfr_numpyro.cli.samples import Samples
+from pfr_numpyro.cli.time_order import ordered_splits, past_rows
 from pfr_numpyro.estimators.baselines import shuffled_folds
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.spectral.repeats import find_repeats
@@ -43,7 +44,9 @@ def make_splits(
     labels = labelled if y is None else pd.factorize(y.iloc[labelled])[0]
     labelled_groups = None if groups is None else groups[labelled]
     try:
-        if settings.folds is not None:
+        if settings.ordered:
+            pairs = ordered_splits(settings, labelled)
+        elif settings.folds is not None:
             pairs = shuffled_folds(
                 labels, labelled_groups, settings.folds, stratify=stratify, random_state=settings.random_state
             )
@@ -57,6 +60,8 @@ def make_splits(
     group_of_row = rows if groups is None else groups
     tests = [np.sort(labelled[test]) for _, test in pairs if len(test)]
     splits = [Split(rows[~np.isin(group_of_row, group_of_row[test])], test, groups) for test in tests]
+    if settings.ordered:
+        splits = [split._replace(train=past_rows(split.train, split.test, settings)) for split in splits]
     if stratify and y is not None and any(y.iloc[split.train].nunique() < y.nunique() for split in splits):
         raise ValueError(f"[evaluation] leaves a training set without every class of {y.name!r}.")
     return splits
@@ -80,7 +85,8 @@ def _groups(
 def fit_rows(estimator: Any, samples: Samples, y: Responses, rows: Any = slice(None)) -> Any:
     """A copy of the estimator, fitted to these rows. A regression is told their groups."""
     if y is None:
-        return clone(estimator).fit(samples.X.iloc[rows])
+        weights = None if samples.weights is None else samples.weights[rows]
+        return clone(estimator).fit(samples.X.iloc[rows], None, weights, own_columns=bool(samples.shares))
     groups = samples.named_groups
     return clone(estimator).fit(samples.X.iloc[rows], y.iloc[rows], None if groups is None else groups[rows])
 

@@ -206,7 +206,27 @@ def _choose_sheet(sheets: list[Any], title: str | None, path: Path) -> Any:
     return found[0]
 
 
-def read_parquet(path: Path) -> Grid:
+def read_parquet(path: Path, columns: list[str] | None = None) -> Grid:
+    """The row labels, and all columns or the named ones."""
+    with _parquet_file(path) as file:
+        return frame_grid(file.read(columns, use_pandas_metadata=True).to_pandas())
+
+
+def parquet_columns(path: Path) -> tuple[list[str], list[bool], list[str]]:
+    """Without reading a value: the columns' names, which hold floats, and the names of the row labels."""
+    from pyarrow.types import is_floating
+
+    with _parquet_file(path) as file:
+        schema = file.schema_arrow
+    stored = (schema.pandas_metadata or {}).get("index_columns", [])
+    # A range of rows is stored as its description.
+    index = [level if isinstance(level, str) else level["name"] or "" for level in stored]
+    fields = [field for field in schema if field.name not in stored]
+    return [field.name for field in fields], [is_floating(field.type) for field in fields], index
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
@@ -214,21 +234,26 @@ def read_parquet(path: Path) -> Grid:
         # Thrift's default limits refuse the footer of a very wide table.
         limits = dict.fromkeys(("thrift_string_size_limit", "thrift_container_size_limit"), 2**31 - 1)
         with pyarrow.parquet.ParquetFile(path, **limits) as file:
-            return frame_grid(file.read().to_pandas())
+            yield file
     except pyarrow.ArrowException as error:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
 
 
-def read_array(path: Path) -> Grid:
-    """A .npy file, whose rows and columns have positions and no labels."""
+def read_array(path: Path, part: Any = ...) -> Grid:
+    """A .npy file, or the ``part`` that an index selects. Its rows and columns have no labels."""
+    array = np.array(open_array(path)[part], float)
+    return Grid(np.zeros(array.shape, TEXT), array, np.arange(1, len(array) + 1))
+
+
+def open_array(path: Path) -> np.ndarray:
+    """A map of the file, which reads only what is used."""
     try:
-        with path.open("rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+        array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise ValueError(f"{path} is not a readable .npy array of numbers: {error}") from error
     if array.ndim != 2 or array.dtype.kind not in "biuf":
         raise ValueError(f"{path} must hold a 2-D array of numbers, not {array.ndim}-D of {array.dtype}.")
-    return Grid(np.zeros(array.shape, TEXT), array.astype(float), np.arange(1, len(array) + 1))
+    return array
 
 
 def frame_grid(frame: pd.DataFrame) -> Grid:

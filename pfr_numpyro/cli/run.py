@@ -14,19 +14,21 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from jax.experimental import multihost_utils
 
 from pfr_numpyro.cli.compute import logged_warnings, start_jax
 from pfr_numpyro.cli.config import Config
 from pfr_numpyro.cli.evaluation import each_response, fit_rows, predict_held_out, score_held_out
 from pfr_numpyro.cli.folder import RECORD, OutputFolder, remove_checkpoints
-from pfr_numpyro.cli.models import residual_correlations, with_training_outliers
+from pfr_numpyro.cli.followers import Followers, Word, broadcast, wait_for_results
+from pfr_numpyro.cli.models import json_lists, residual_correlations, with_training_outliers
 from pfr_numpyro.cli.outputs import plain_rows, read_record, write_record, write_table
+from pfr_numpyro.cli.own_columns import read_own_samples
 from pfr_numpyro.cli.plan import Plan, Target, make_plan, versions
 from pfr_numpyro.cli.predict import TABLE_ATTRIBUTE
 from pfr_numpyro.cli.samples import Samples
 from pfr_numpyro.cli.signals import stopping_on_sigterm
 from pfr_numpyro.cli.summary import summary
+from pfr_numpyro.estimators.covariance_training import count_left_out
 from pfr_numpyro.estimators.display import is_nonlinear
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_outliers import count_findings
@@ -34,15 +36,14 @@ from pfr_numpyro.run.checkpoints import checkpoints
 
 log = logging.getLogger(__name__)
 
-SAMPLE, NOTHING_TO_DO, REFUSED = range(3)
 # What the responses of a joint fit share in the record.
 COSTS = ("seconds", "warnings")
 
 
-def run(config: Config, samples: Samples, overwrite: bool) -> str:
-    """Fit, write the results, and return their summary."""
+def run(config: Config, samples: Samples | None, overwrite: bool) -> str:
+    """Fit, write the results, and return their summary. Without ``samples``, read this process's own."""
     device = start_jax(config.compute, getattr(config, "distributed", None))
-    plan = make_plan(config, samples)
+    plan = make_plan(config, read_own_samples(config) if samples is None else samples)
     folder = OutputFolder(config.output)
     # This must follow start_jax, since joining other hosts installs a handler that ignores the signal.
     with stopping_on_sigterm():
@@ -50,40 +51,38 @@ def run(config: Config, samples: Samples, overwrite: bool) -> str:
 
 
 def _lead(plan: Plan, folder: OutputFolder, device: Any, overwrite: bool) -> str:
-    with ExitStack() as stack:
+    with Followers() as followers, ExitStack() as stack:
         identity = plan.identity(device)
         try:
             stack.enter_context(folder.locked())
             status = folder.status(identity, plan.result_names(), overwrite)
             job = None if status == "finished" else _open_job(plan, folder, identity, status == "new")
         except ValueError:
-            _broadcast(REFUSED)
+            broadcast(Word.REFUSED)
             raise
         complete = job is None or (folder.staged / RECORD).exists()
         sampled = complete or any(folder.work.glob("*/fit/done.json"))
-        _broadcast(NOTHING_TO_DO if sampled else SAMPLE)
+        broadcast(Word.WRITING if sampled else Word.SAMPLE)
+        if sampled:
+            followers.hold()
         if job is None:
             log.info("This run is already finished. To repeat it, pass --overwrite.")
         else:
             if not complete:
-                folder.stage_record(_fit_and_stage(plan, folder, job, device))
+                folder.stage_record(_fit_and_stage(plan, folder, job, device, followers))
             folder.publish()
         folder.clear()
         return summary(read_record(folder.path / RECORD), folder.path)
 
 
-def _broadcast(decision: int) -> int:
-    """Process 0's decision, in every process. Only process 0 reads and writes the output folder."""
-    return int(multihost_utils.broadcast_one_to_all(decision)) if jax.process_count() > 1 else decision
-
-
 def _follow(plan: Plan, folder: OutputFolder) -> str:
-    decision = _broadcast(REFUSED)
-    if decision == REFUSED:
+    decision = broadcast()
+    if decision == Word.REFUSED:
         raise ValueError("Process 0 refused the output folder, and its log says why.")
-    if decision == SAMPLE:
+    if decision == Word.SAMPLE:
         with checkpoints(folder.work, plan.config.compute.checkpoint_seconds), logged_warnings():
-            plan.estimator.fit(plan.samples.X)
+            fit_rows(plan.estimator, plan.samples, None)
+    wait_for_results()
     return ""
 
 
@@ -102,14 +101,16 @@ def _open_job(plan: Plan, folder: OutputFolder, identity: dict[str, Any], new: b
     return job
 
 
-def _fit_and_stage(plan: Plan, folder: OutputFolder, job: dict[str, Any], device: Any) -> dict[str, Any]:
+def _fit_and_stage(
+    plan: Plan, folder: OutputFolder, job: dict[str, Any], device: Any, followers: Followers
+) -> dict[str, Any]:
     """Stage every result, and return the run's record."""
     start = time.perf_counter()
     plan.estimator.set_params(random_state=job["seed"])
     results = [
         result
         for number, target in enumerate(plan.targets)
-        for result in _fit_target(plan, target, folder.work / f"response-{number}", folder.staged)
+        for result in _fit_target(plan, target, folder.work / f"response-{number}", folder.staged, followers)
     ]
     n, p = plan.samples.X.shape
     return {
@@ -125,17 +126,21 @@ def _fit_and_stage(plan: Plan, folder: OutputFolder, job: dict[str, Any], device
             "processes": jax.process_count(),
         },
         "n_samples": n,
-        "n_features": p,
+        "n_features": sum(width for _, width in plan.samples.shares) or p,
         "joint": plan.joint,
         "results": results,
     }
 
 
-def _fit_target(plan: Plan, target: Target, work: Path, out: Path) -> list[dict[str, Any]]:
+def _fit_target(
+    plan: Plan, target: Target, work: Path, out: Path, followers: Followers
+) -> list[dict[str, Any]]:
     """Stage the results of each of its responses, and return their records."""
     table, settings = pd.DataFrame(target.y), plan.config.evaluation
     of = "" if target.y is None else f" of {name_some(table.columns)}"
-    fit = _fit_once(plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, target, out))
+    fit = _fit_once(
+        plan, work / "fit", f"Fit{of} on all samples", partial(_fit_all, plan, target, out, followers)
+    )
     held_out_fit = partial(predict_held_out, plan.model, plan.estimator, plan.samples, target.y)
     folds = [
         _fit_once(
@@ -179,8 +184,9 @@ def _fit_once(plan: Plan, work: Path, title: str, action: Callable[[], list[Any]
     return read_record(done)
 
 
-def _fit_all(plan: Plan, target: Target, out: Path) -> list[dict[str, Any]]:
+def _fit_all(plan: Plan, target: Target, out: Path, followers: Followers) -> list[dict[str, Any]]:
     data, estimator = plan.config.data, fit_rows(plan.estimator, plan.samples, target.y)
+    followers.hold()
     layout = data.model_dump(include={"samples", "missing", "feature_names"}) | {"id": plan.samples.id_label}
     estimator.idata_.attrs[TABLE_ATTRIBUTE] = json.dumps({"layout": layout})
     if plan.joint:
@@ -193,9 +199,17 @@ def _fit_all(plan: Plan, target: Target, out: Path) -> list[dict[str, Any]]:
 def _stage_response(plan: Plan, estimator: Any, y: pd.Series | None, out: Path) -> dict[str, Any]:
     out.mkdir(exist_ok=True)
     estimator.save(out / "model.nc")
-    described = plan.model.description(estimator, plan.samples.X)
+    X = plan.samples.X
+    # A row's density and scores take all its columns.
+    described = X.iloc[:, :0] if plan.samples.shares else plan.model.description(estimator, X)
     facts: dict[str, Any] = {"n_factors": int(estimator.n_factors_)}
-    if y is not None:
+    if y is None:
+        found = estimator.training_outliers()
+        described = pd.concat(
+            [described, found.assign(wild_columns=json_lists(found["wild_columns"]))], axis=1
+        )
+        facts["training_rows"] = count_left_out(estimator.idata_["training"].dataset)
+    else:
         described.insert(0, "observed", y.to_numpy())
         described = with_training_outliers(described, found := estimator.training_outliers())
         facts |= {

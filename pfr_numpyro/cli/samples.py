@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from pfr_numpyro.cli.config import Config, TableFormat
 from pfr_numpyro.cli.gap_codes import refuse_gap_codes
@@ -18,6 +18,7 @@ from pfr_numpyro.cli.numbers import decimal_mark, is_text, read_numbers
 from pfr_numpyro.cli.packaged import packaged_table
 from pfr_numpyro.cli.stray_rows import refuse_stray_rows, refuse_summary_features
 from pfr_numpyro.cli.tables import LabelledTable, label_grid, read_file
+from pfr_numpyro.cli.time_order import require_rising_dates
 from pfr_numpyro.estimators.covariates import holds_levels
 from pfr_numpyro.estimators.inputs import name_some
 
@@ -27,13 +28,18 @@ LOGGED_CLASSES = 50
 
 
 class Samples(NamedTuple):
-    """What a fit is given. ``X`` ends with ``covariates``, which are categorical if they were text."""
+    """What a fit is given. ``X`` ends with ``covariates``, which are categorical if they were text.
+
+    Where ``X`` is one process's columns, ``shares`` has every process's digest and number of columns.
+    """
 
     X: pd.DataFrame
     responses: dict[str, pd.Series]
     covariates: list[str]
     groups: pd.Series | None
     id_label: str | None
+    weights: Float[np.ndarray, " n"] | None = None
+    shares: tuple[tuple[str, int], ...] = ()
 
     @property
     def named_groups(self) -> Int[np.ndarray, " n"] | None:
@@ -44,7 +50,10 @@ class Samples(NamedTuple):
 
     def digest(self) -> str:
         """A hash of the values and labels, which saving the same table another way leaves unchanged."""
+        if self.shares:
+            return hashlib.sha256(json.dumps(self.shares).encode()).hexdigest()
         others = {name: column.tolist() for name, column in self.responses.items()}
+        others |= {} if self.weights is None else {"": self.weights.tolist()}
         others |= self.X.select_dtypes("category").to_dict("list")
         groups = None if self.groups is None else self.groups.tolist()
         digest = hashlib.sha256(json.dumps([[*self.X.index], [*self.X.columns], others, groups]).encode())
@@ -54,17 +63,18 @@ class Samples(NamedTuple):
         return digest.hexdigest()
 
 
-def read_samples(config: Config) -> Samples:
+def read_samples(config: Config, table: LabelledTable | None = None) -> Samples:
+    """From the config's table, or from a ``table`` that is read already."""
     data = config.data
     roles = _roles(config)
     unused: list[str] = []
     named = [*roles, data.id or "", config.groups or ""]
-    if data.path is not None:
+    if table is None and data.path is not None:
         table = read_file(data.path, data, named, "" in (*data.drop, *data.drop_samples))
-    else:
+    elif table is None:
         frame, unused = packaged_table(str(data.dataset))
         table = label_grid(frame_grid(frame), data, header=True)
-    matches = _matching(table, data.drop, "data.drop"), _matching(table, data.keep, "data.keep")
+    matches = matching(table, data.drop, "data.drop"), matching(table, data.keep, "data.keep")
     table = table.respelled(named)
     dropped, kept = ({table.labels[at] for at in found} for found in matches)
     positions = {label: table.position(label, key) for label, key in roles.items()}
@@ -114,14 +124,21 @@ def read_samples(config: Config) -> Samples:
     log_gaps(X)
     if groups is None and ids.has_duplicates:
         log.info("Rows that share an id form a group.")
-    return Samples(X, responses, data.covariates, groups, id_label or None)
+    if getattr(config.estimator, "half_life", None) or (config.evaluation and config.evaluation.ordered):
+        require_rising_dates(ids)
+    weights = [_quantities(table, positions[label], data).to_numpy() for label in data.weight_columns]
+    return Samples(X, responses, data.covariates, groups, id_label or None, *weights)
 
 
 def _roles(config: Config) -> dict[str, str]:
-    """The key that names each response and covariate."""
+    """The key that names each response and covariate, and the weights."""
     data = config.data
     roles: dict[str, str] = {}
-    for key, labels in (("data.response", data.responses), ("data.covariates", data.covariates)):
+    for key, labels in (
+        ("data.response", data.responses),
+        ("data.covariates", data.covariates),
+        ("data.sample_weight", data.weight_columns),
+    ):
         for label in labels:
             if label in roles or label == data.id:
                 raise ValueError(f"{label!r} is named twice: in {roles.get(label, 'data.id')} and in {key}.")
@@ -129,7 +146,7 @@ def _roles(config: Config) -> dict[str, str]:
     return roles
 
 
-def _matching(table: LabelledTable, patterns: list[str], key: str) -> list[int]:
+def matching(table: LabelledTable, patterns: list[str], key: str) -> list[int]:
     """Where the labels stand that are listed, or fit a listed pattern with * or ?. Each entry must match."""
     labels, found = set(table.labels), set()
     for pattern in patterns:

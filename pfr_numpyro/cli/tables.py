@@ -3,6 +3,8 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -77,24 +79,38 @@ class LabelledTable(NamedTuple):
         return self._replace(cells=self.cells.select(~rows), places=list(compress(self.places, ~rows)))
 
 
-def read_file(path: Path, layout: TableFormat, named: list[str], drops_unnamed: bool) -> LabelledTable:
-    """Read any supported file. ``named`` has labels that its header should hold."""
+@contextmanager
+def naming_unreadable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_file(
+    path: Path, layout: TableFormat, named: list[str], drops_unnamed: bool, only: dict[int, str] | None = None
+) -> LabelledTable:
+    """Read any supported file. ``named`` has labels that its header should hold.
+
+    ``only`` has the places and names of the variables to read from a Parquet or .npy file.
+    """
     suffix = path.suffix.lower()
     if suffix in UNREAD_FORMATS:
         raise ValueError(f"{path}: {suffix} files are not read. Save it as CSV, TSV, xlsx, Parquet or .npy.")
-    try:
+    with naming_unreadable(path):
         if suffix in (".npy", ".parquet", ".pq"):
             if layout.skip_rows or layout.rows:
                 raise ValueError(
                     f"data.skip_rows and data.rows do not apply to {suffix} files. Use data.drop_samples."
                 )
-            if suffix == ".npy":
-                return label_grid(grids.read_array(path), layout, header=False)
-            return label_grid(grids.read_parquet(path), layout, header=True)
+            names = None if only is None else [*only.values()]
+            if suffix != ".npy":
+                return label_grid(grids.read_parquet(path, names), layout, header=True)
+            part = ... if only is None else (slice(None), [*only]) if layout.samples == "rows" else [*only]
+            table = label_grid(grids.read_array(path, part), layout, header=False)
+            return table._replace(labels=names or table.labels)
         read = grids.read_workbook if suffix in (".xlsx", ".xlsm") else grids.read_delimited
         grid = _trim(read(path, layout), path)
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
     if layout.header is False:
         return label_grid(grid, layout, header=False)
     grid = _from_header(grid, path, drops_unnamed)
