@@ -23,6 +23,8 @@ class Sampler(Protocol):
     Anything that varies between fits of one shape belongs in ``data``, a pytree of arrays.
     """
 
+    def __hash__(self) -> int: ...
+
     def sweep(self, key: PRNGKeyArray, state: Any, data: Any, clock: Clock) -> Any:
         """One Markov transition that leaves the posterior unchanged."""
 
