@@ -74,7 +74,8 @@ def test_the_sweep_that_spans_devices_lowers_for_cuda(monkeypatch):
     assert "all_reduce" in exported.mlir_module()
 
 
-@pytest.mark.parametrize(("name", "marginal"), [("partial_factor", False)])
+@pytest.mark.parametrize("marginal", [False, True])
+@pytest.mark.parametrize("name", ["partial_factor", "mgps"])
 def test_a_model_s_density_and_gradient_ask_a_gpu_for_full_precision(name, marginal, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, y, *_ = datasets.make_sparse_regression(n_samples=12, n_features=20, random_state=0)

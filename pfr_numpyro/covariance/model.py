@@ -23,6 +23,7 @@ from pfr_numpyro.kernel import rows
 from pfr_numpyro.kernel.arguments import is_gap, is_traced, read_array, read_n_factors, read_table
 from pfr_numpyro.kernel.blocks import Block
 from pfr_numpyro.kernel.shrinkage import name_dimensions
+from pfr_numpyro.run.runner import full_precision
 
 
 class Factors(NamedTuple):
@@ -68,6 +69,7 @@ def mgps(
     )
 
 
+@full_precision()
 def divide_and_conquer(
     X: Float[ArrayLike, "n p"] | None = None,
     n_factors: int | str = "auto",

@@ -1,4 +1,4 @@
-"""The prior on scales that the paper uses throughout."""
+"""The distributions that NumPyro lacks: the paper's prior on scales, and a precise low-rank normal."""
 
 import math
 from typing import Any
@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, PRNGKeyArray
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution, LowRankMultivariateNormal, constraints
 from scipy import special
 
 from pfr_numpyro.core.scales import HALF_CAUCHY, STRAWDERMAN_BERGER
+from pfr_numpyro.run.runner import full_precision
 
 
 class BetaPrimeScale(Distribution):
@@ -90,3 +91,15 @@ class StrawdermanBerger(BetaPrimeScale):
         self, low: ArrayLike = 0.0, high: float = math.inf, *, validate_args: bool | None = None
     ) -> None:
         super().__init__(STRAWDERMAN_BERGER, low, high, validate_args=validate_args)
+
+
+class LowRankNormal(LowRankMultivariateNormal):
+    """Its log density is a small difference of large products, which a GPU's default TF32 would ruin."""
+
+    @full_precision()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    @full_precision()
+    def log_prob(self, value: Any) -> Float[Array, "..."]:
+        return super().log_prob(value)

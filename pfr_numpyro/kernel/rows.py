@@ -13,6 +13,7 @@ from numpyro.distributions.transforms import AffineTransform
 from pfr_numpyro.core.low_rank import score_posterior
 from pfr_numpyro.kernel.arguments import count_gaps, gap_positions, is_gap, is_traced
 from pfr_numpyro.kernel.blocks import Block
+from pfr_numpyro.kernel.distributions import LowRankNormal
 
 
 def sample_scores(block: Block, n_factors: int, sd: Any = 1.0) -> Float[Array, "n k"]:
@@ -117,7 +118,7 @@ def _row_distribution(
 ) -> dist.Distribution:
     if not loadings.shape[1]:
         return dist.Normal(mean, noise_sd).to_event(1)
-    return dist.LowRankMultivariateNormal(mean, loadings, noise_sd**2)
+    return LowRankNormal(mean, loadings, noise_sd**2)
 
 
 def _fill(block: Block, X: Any, positions: tuple[Any, ...], fn: dist.Distribution) -> Float[Array, "n p"]:
