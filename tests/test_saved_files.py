@@ -13,7 +13,7 @@ import pytest
 
 from pfr_numpyro import FactorCovariance, PartialFactorClassifier, PartialFactorRegressor, load
 from pfr_numpyro.estimators.storage import FORMAT_VERSION
-from tests.regression_support import curved_spectra
+from tests.regression_support import curved_spectra, problem
 
 FOLDER = Path(__file__).parent / "saved"
 NEW = pd.DataFrame([[0.5, -1.0, 2.0, 0.0, 1.0], [1.5, np.nan, -0.5, 0.3, -2.0]], columns=list("abcde"))
@@ -69,6 +69,25 @@ def test_a_released_nonlinear_model_of_spectra_gives_its_answers(version):
         np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
+JOINT = {"responses": PartialFactorRegressor, "classes": PartialFactorClassifier}
+
+
+def joint_answers(model):
+    new = problem()[2][:2]
+    new.iloc[1, :5] = np.nan
+    predict = getattr(model, "predict_interval", getattr(model, "predict_proba", None))
+    return {"predicted": predict(new).tolist(), "coef_": model.coef_[:, :3].tolist()}
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("kind", JOINT)
+def test_a_released_joint_fit_gives_its_answers(kind, version):
+    path = FOLDER / f"{kind}_{version}.nc"
+    found = joint_answers(load(path))
+    for name, expected in json.loads(path.with_suffix(".json").read_text()).items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
 def test_a_file_of_format_2_has_no_spectrum_and_no_shares():
     model = load(FOLDER / "regressor_2.nc")
     assert (model.spectrum, model.nonlinear, model.spectrum_) == (False, False, [])
@@ -103,3 +122,12 @@ if __name__ == "__main__":
         model = PartialFactorRegressor(3, spectrum=True, nonlinear=True, **SHORT)
         model.fit(X, linear + curved + 0.2 * rng.normal(size=20)).save(path)
         path.with_suffix(".json").write_text(json.dumps(nonlinear_answers(model)) + "\n")
+    X, y = problem()[:2]
+    targets = {
+        "responses": pd.DataFrame({"fat": y, "ash": X["x5"].mask(X.index < 4) - y}),
+        "classes": pd.qcut(y, 3, labels=["low", "middle", "high"]).astype(str),
+    }
+    for kind, estimator in JOINT.items():
+        if not (path := FOLDER / f"{kind}_{FORMAT_VERSION}.nc").exists():
+            (model := estimator(2, **SHORT)).fit(X, targets[kind]).save(path)
+            path.with_suffix(".json").write_text(json.dumps(joint_answers(model)) + "\n")

@@ -41,7 +41,9 @@ class Smoothing(NamedTuple):
 
     def gains(self) -> Float[Array, " band"]:
         """Each band's prior standard deviation, such that the term's mean variance over the rows is one."""
-        logs = self.order * np.log(2 * np.sin(FREQUENCIES / 2)) - (self.width * FREQUENCIES) ** 2 / 2
+        # JAX remembers a NumPy array's first precision for as long as that array lives, so it gets a copy.
+        frequencies = FREQUENCIES.copy()
+        logs = self.order * np.log(2 * np.sin(frequencies / 2)) - (self.width * frequencies) ** 2 / 2
         gains = jnp.exp(jnp.maximum(logs - logs.max(), LEAST_LOG_GAIN))
         return gains * lax.rsqrt(gains**2 @ self.power)
 
