@@ -15,7 +15,7 @@ from pfr_numpyro.core import group_moves
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.covariance import scores as row_updates
 from pfr_numpyro.covariance import shrinkage
-from pfr_numpyro.covariance.links import Links
+from pfr_numpyro.covariance.links import LINK_SCALE, Links
 from pfr_numpyro.covariance.shards import Partition, random_shards
 from pfr_numpyro.covariance.state import enlarge, sites_from_state, split_data, state_from_sites
 from pfr_numpyro.covariance.sweep import CovarianceSampler
@@ -84,7 +84,7 @@ def invariance(
         )
         whitened = sites["loadings"] * jnp.sqrt(jnp.cumprod(sites["delta"]))[:, None]
         scores = sites["scores"].T * row_scale
-        positive = ("rate", "precision", "scale")
+        positive = ("rate", "precision")
         found = {name: jnp.log(sites[name]) for name in sites if name.endswith(positive)}
         if "tail_dof" in sites:
             found["tail_dof"] = jnp.log(sites["tail_dof"] / 20)
@@ -92,7 +92,7 @@ def invariance(
         if "link_rate" in sites:
             slopes, overlaps = sites["link_included"] * sites["link_slab"], (scores @ scores.T)[pairs]
             found |= {
-                "links": slopes / sites["link_scale"],
+                "links": slopes / LINK_SCALE,
                 "links by rate": (sites["link_included"] - sites["link_rate"]).sum(),
                 "links by scores": slopes * overlaps,
                 "innovations": result.scores * row_scale[:, None],

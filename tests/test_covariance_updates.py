@@ -17,7 +17,7 @@ from pfr_numpyro.core.stream import Stream, with_stream
 from pfr_numpyro.covariance import map as mode
 from pfr_numpyro.covariance import shrinkage
 from pfr_numpyro.covariance.fit_check import remaining_correlation
-from pfr_numpyro.covariance.links import Links
+from pfr_numpyro.covariance.links import LINK_SCALE, Links
 from pfr_numpyro.covariance.prior import CAUCHY_SCALE2, NORMAL_SCALE2
 from pfr_numpyro.covariance.scores import conditional
 from pfr_numpyro.covariance.shards import Partition, Shard, over_shards, random_shards
@@ -171,11 +171,12 @@ def test_the_optimised_likelihood_is_the_dense_one_with_gaps_links_and_weights()
 
 
 def test_stretching_one_factor_changes_the_links_prior_by_its_density_and_jacobian():
-    links = Links(jnp.array([[0, 0.5, 0], [0, 0, -1.2], [0, 0, 0]]), jnp.array(0.3), jnp.array(0.7))
+    links = Links(jnp.array([[0, 0.5, 0], [0, 0, -1.2], [0, 0, 0]]), jnp.array(0.3))
+    slab = stats.norm(0, LINK_SCALE)
     log_ratios, before = jnp.array([0.4, -0.9, 0.2]), links.slopes[links.slopes != 0]
     for alone, found in zip(jnp.diag(log_ratios), links.stretch_log_odds(log_ratios), strict=True):
         after = links.stretched(alone).slopes[links.slopes != 0]
-        change = stats.norm.logpdf(after, 0, 0.7) - stats.norm.logpdf(before, 0, 0.7) + np.log(after / before)
+        change = slab.logpdf(after) - slab.logpdf(before) + np.log(after / before)
         assert_allclose(found, change.sum())
 
 

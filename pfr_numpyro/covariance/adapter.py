@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from pfr_numpyro.core.sampler import Clock
+from pfr_numpyro.covariance.links import LINK_SCALE
 from pfr_numpyro.covariance.shards import Partition
 from pfr_numpyro.covariance.start import link_sites, scatter_sites, starting_sites, tail_sites
 from pfr_numpyro.covariance.state import sites_from_state, split_data, state_from_sites
@@ -84,7 +85,7 @@ class CovarianceAdapter:
         state = sampler.sweep(key, state, jax.tree.map(jnp.asarray, data), clock)
         sites = sites_from_state(state, self.partition, self.prior, self.rho)
         if self.correlated:
-            idle = sites["link_scale"] * jax.random.normal(slab_key, sites["link_slab"].shape)
+            idle = LINK_SCALE * jax.random.normal(slab_key, sites["link_slab"].shape)
             sites["link_slab"] = jnp.where(sites["link_included"], sites["link_slab"], idle)
             sites["link_included"] = sites["link_included"].astype(block.values["link_included"].dtype)
         return {role: sites[role] for role in self.swept}, None

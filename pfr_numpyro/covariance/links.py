@@ -1,7 +1,7 @@
 """Correlated factors: each factor's scores are a sparse regression on those of the factors before it.
 
 f_h = Σ_(l<h) b_lh f_l + z_h, with independent standard normal z. Each link b_lh is zero, or with probability
-``rate`` it is N(0, ``scale``²). A factor without links can be rotated as if all were independent.
+``rate`` it is N(0, ``LINK_SCALE``²). A factor without links can be rotated as if all were independent.
 """
 
 from typing import NamedTuple
@@ -13,11 +13,10 @@ from jaxtyping import Bool, Float, Int
 
 from pfr_numpyro.core.loadings import draw_normal, scan_factors
 from pfr_numpyro.core.random import try_gamma
-from pfr_numpyro.core.scales import ScalePrior, update_scale_on_grid
 from pfr_numpyro.core.stream import Stream
 
-# Smaller links could not be told from none, and would only hinder the rotations.
-LINK_SCALE = ScalePrior(low=0.1, high=3.0)
+# The size of a correlation that matters. A learned one would follow the spare factors, whose links are free.
+LINK_SCALE = 0.4
 
 
 class Links(NamedTuple):
@@ -25,7 +24,6 @@ class Links(NamedTuple):
 
     slopes: Float[Array, "k k"]
     rate: Float[Array, ""]
-    scale: Float[Array, ""]
 
     @property
     def linked(self) -> Bool[Array, " k"]:
@@ -43,7 +41,7 @@ class Links(NamedTuple):
 
     def stretch_log_odds(self, log_ratio: Float[Array, " k"]) -> Float[Array, " k"]:
         """The change in the log prior, with the Jacobian, if each factor alone were stretched."""
-        squares, included = (self.slopes / self.scale) ** 2, self.slopes != 0
+        squares, included = (self.slopes / LINK_SCALE) ** 2, self.slopes != 0
         growth = squares.sum(0) * jnp.expm1(log_ratio) + squares.sum(1) * jnp.expm1(-log_ratio)
         return ((included.sum(0) - included.sum(1)) * log_ratio - growth) / 2
 
@@ -55,24 +53,19 @@ def score_root(slopes: Float[Array, "k k"]) -> Float[Array, "k k"]:
 
 
 def draw_links(stream: Stream, links: Links, gram: Float[Array, "k k"], truncation: Int[Array, ""]) -> Links:
-    """Each factor's links to the later ones, given the scores' Gram matrix. Then their rate and scale."""
+    """Each factor's links to the later ones, given the scores' Gram matrix. Then their rate."""
     k = len(gram)
     noise, uniforms, children = stream.normal(k, k), stream.uniform(k, k), jnp.arange(k)
-    thresholds = jnp.log((1 / uniforms - 1) * (1 / links.rate - 1) * links.scale)
+    thresholds = jnp.log((1 / uniforms - 1) * (1 / links.rate - 1) * LINK_SCALE)
 
     def redraw(parent: Array, current: Array, precision: Array, linear: Array, _: None) -> tuple[Array, None]:
-        precision = precision + links.scale**-2
+        precision = precision + LINK_SCALE**-2
         included = (linear**2 / precision - jnp.log(precision)) / 2 > thresholds[parent]
         included &= (parent < children) & (children < truncation)
         return jnp.where(included, draw_normal(precision, linear, noise[parent]), 0), None
 
     slopes, _ = scan_factors(redraw, links.slopes, gram, gram, jnp.ones(k), None, truncation)
-    count, squares = (slopes != 0).sum(), (slopes**2).sum()
+    count = (slopes != 0).sum()
     shapes = jnp.stack([1 + count, truncation * (truncation + 1) // 2 - count]).astype(gram.dtype)
     gammas, success = try_gamma(shapes, stream.normal(2), stream.uniform(2))
-
-    def log_likelihood(variance: Array) -> Array:
-        return -(count * jnp.log(variance) + squares / variance) / 2
-
-    scale = update_scale_on_grid(stream, links.scale, log_likelihood, count.astype(gram.dtype), LINK_SCALE)
-    return Links(slopes, jnp.where(success.all(), gammas[0] / gammas.sum(), links.rate), scale)
+    return Links(slopes, jnp.where(success.all(), gammas[0] / gammas.sum(), links.rate))

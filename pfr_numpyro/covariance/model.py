@@ -209,7 +209,7 @@ def _sample_loadings(
 def _sample_links(block: Block, k: int) -> Float[Array, "k k"]:
     block.dimensions(pair=k * (k - 1) // 2)
     rate = block.sample("link_rate", dist.Beta(1.0, float(k)))
-    return pair_matrix(block.point_mass("link", rate, block.scale("link_scale", LINK_SCALE), "pair"), k)
+    return pair_matrix(block.point_mass("link", rate, LINK_SCALE, "pair"), k)
 
 
 def _sample_row_sd(block: Block, dof: Any, weights: Any, noise_precision: Float[Array, " p"]) -> Any:

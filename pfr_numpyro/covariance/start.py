@@ -101,4 +101,4 @@ def link_sites(k: int) -> dict[str, Any]:
     """No links yet."""
     pairs = k * (k - 1) // 2
     none = {"link_included": np.zeros(pairs, int), "link_slab": np.zeros(pairs)}
-    return {"link_rate": np.array(1 / (k + 1)), "link_scale": np.array(0.4), **none}
+    return {"link_rate": np.array(1 / (k + 1)), **none}

@@ -112,7 +112,7 @@ def state_from_sites(
         tails = Tails(site_or_fixed("tail_dof", None), precision, shares, xp.zeros((), dtype))
     if "link_rate" in sites:
         slopes = pair_matrix(sites["link_included"] * sites["link_slab"], len(loadings))
-        links = Links(slopes, site_or_fixed("link_rate", None), site_or_fixed("link_scale", None))
+        links = Links(slopes, site_or_fixed("link_rate", None))
     if rho != 1:
         empty_shards = len(partition.columns) - len(sites["shard_scores"])
         own_scores = xp.pad(xp.swapaxes(sites["shard_scores"], 1, 2), ((0, empty_shards), (0, 0), (0, 0)))
@@ -155,7 +155,7 @@ def sites_from_state(
         sites |= {"tail_dof": shared.tails.dof, "row_precision": shared.tails.row_precision}
     if shared.links is not None:
         slab = shared.links.slopes[np.triu_indices(len(shared.log_tau), 1)]
-        sites |= {"link_rate": shared.links.rate, "link_scale": shared.links.scale}
+        sites |= {"link_rate": shared.links.rate}
         sites |= {"link_slab": slab, "link_included": (slab != 0).astype(int)}
     if rho == "learn":
         sites["rho"] = shared.rho

@@ -30,6 +30,8 @@ from pfr_numpyro.covariance.tails import Tails, variance_multiple
 SMALL_DRAW = 2**16
 SHEARS = 3
 ROTATION_ROUNDS = 8
+# No link changes in the first third of warm-up.
+UNLINKED_PART = 3
 ADAPTATION_PROBABILITY = math.exp(-1)
 
 type PriorPrecision = Float[Array, "k+1 width"]
@@ -60,7 +62,7 @@ class CovarianceSampler:
     ) -> CovarianceState:
         def program(shard: Shard, common: tuple, own: tuple[Local, ShardData]) -> CovarianceState:
             (shared, clock), (local, data) = common, own
-            state = self._sweep_shard(shard, CovarianceState(shared, local), data)
+            state = self._sweep_shard(shard, CovarianceState(shared, local), data, clock)
             return self._adapt(shard, state, clock) if self.adapt_truncation else state
 
         return CovarianceState(
@@ -81,7 +83,9 @@ class CovarianceSampler:
     def snapshot(self, state: CovarianceState, data: ShardData) -> dict[str, Array]:
         return {} if self.records_whole_draws(state) else _kept(state, data)
 
-    def _sweep_shard(self, shard: Shard, state: CovarianceState, data: ShardData) -> CovarianceState:
+    def _sweep_shard(
+        self, shard: Shard, state: CovarianceState, data: ShardData, clock: Clock
+    ) -> CovarianceState:
         row_counts, column_counts = _counts(state.shared, data)
         data = _fill_gaps(shard.local_stream, state, data, self.gap_capacity)
         state = draw_rows(shard, state, data, row_counts, self.prior, self.learn_rho)
@@ -94,7 +98,15 @@ class CovarianceSampler:
             )
             shared = shared._replace(noise_rate=rate)
         state = CovarianceState(shared, local)
-        return self._move_factors(shard, state, data, is_normal, precision) if len(shared.log_tau) else state
+        if not len(shared.log_tau):
+            return state
+        state = self._move_factors(shard, state, data, is_normal, precision)
+        if shared.links is None:
+            return state
+        # Links would stop the rotations that a dense start needs, and then make up for their absence.
+        early = clock.sweep < clock.num_warmup // UNLINKED_PART
+        links = jax.tree.map(partial(jnp.where, early), shared.links, state.shared.links)
+        return state._replace(shared=state.shared._replace(links=links))
 
     def _draw_prior_precision(
         self, shard: Shard, state: CovarianceState, data: ShardData
