@@ -198,7 +198,7 @@ def test_sweep_is_exact(case):
     [
         (FIRST, "rotation_ignores_the_scores_prior", []),
         (FIRST, "the_moves_take_factors_as_independent", []),
-        (FIRST, "the_scatter_has_no_prior", ["delta0"]),
+        (FIRST, "the_scatter_has_no_prior", ["noise_rate²"]),
         ("paper, rho learned, gaps", "padding_counts_as_data", ["delta0"]),
     ],
 )
