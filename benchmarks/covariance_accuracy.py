@@ -33,9 +33,9 @@ def correlated(size):
     return make
 
 
-def measure(simulation, n_shards):
+def measure(simulation, n_shards, num_chains):
     X, truth = simulation.X, simulation.covariance
-    model, _ = timed_fit(X, n_shards=n_shards, num_chains=2, thinning=1)
+    model, _ = timed_fit(X, n_shards=n_shards, num_chains=num_chains, thinning=1)
     estimates = model.covariance_, nonlinear_shrinkage_of_correlations(X), ledoit_wolf_of_correlations(X)
     ours, nonlinear, baseline = (np.linalg.norm(estimate - truth) for estimate in estimates)
     rows, cols = nonzero_entries(truth, 2000)
@@ -58,10 +58,11 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=7, help="how many datasets")
     parser.add_argument("--designs", nargs="+", default=list(designs), choices=list(designs))
     parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--chains", type=int, default=2)
     arguments, records = parser.parse_args(), []
     for design in arguments.designs:
         for seed in range(arguments.seeds):
-            found = measure(designs[design](random_state=seed), arguments.shards)
+            found = measure(designs[design](random_state=seed), arguments.shards, arguments.chains)
             records.append({"design": design, **found})
             print(design, seed, *(f"{value:.3g}" for value in found.values()), flush=True)
     print_means(records, "design")

@@ -71,7 +71,6 @@ def _squared_returns(
     posterior: CovariancePosterior, X: Float[np.ndarray, "m p"], weights: Float[np.ndarray, " p"]
 ) -> Float[np.ndarray, " m"]:
     """About the fit's mean. For a row with gaps it is the expected square, given the other cells."""
-    mean, variance = posterior.draw(-1).project(
-        MaskedRows.of(posterior.deviations(X)), weights * posterior.scale
-    )
-    return mean**2 + variance
+    rows = MaskedRows.of(posterior.deviations(X))
+    mean, variance = posterior.draw(-1).project(rows, (weights * posterior.scale)[None])
+    return mean[:, 0] ** 2 + variance[:, 0, 0]
