@@ -71,9 +71,11 @@ def test_the_log_ratio_takes_zeros_and_gaps():
 
 @pytest.mark.parametrize("first", [X, X.iloc[:, ::-1]], ids=["rising", "falling"])
 @pytest.mark.parametrize("relabel", [lambda at: at, lambda at: at + 500, lambda at: f"raman{at + 200}"])
-def test_a_filter_stops_where_two_spectra_join(first, relabel):
+@pytest.mark.parametrize("unit", ["", " cm-1"])
+def test_a_filter_stops_where_two_spectra_join(first, relabel, unit):
     second = (50 + X).rename(columns=relabel)
     joined = pd.concat([first, second], axis=1)
+    joined = joined.add_suffix(unit) if unit else joined
     expected = np.hstack([savgol_filter(part, 9, 2, 1) for part in (first, second)])
     np.testing.assert_allclose(prepared([SLOPE], joined, joined)[0], expected, atol=1e-9)
 
@@ -173,6 +175,9 @@ def test_what_cannot_be_done_is_refused_by_name(preprocess, table, message):
     [
         ([1004, 1003, 1002, 1001], (1001.5, 1003), [1, 2]),
         (["nm10", "nm20", "nm30", "nm40"], (15, np.inf), [1, 2, 3]),
+        (["1656 cm-1", "1654 cm-1", "1652 cm-1", "1650 cm-1"], (1651, 1655), [1, 2]),
+        (["X1650.cm.1", "X1652.cm.1", "X1654.cm.1", "X1656.cm.1"], (1651, 1655), [1, 2]),
+        (["ch2_10", "ch2_20", "ch2_30", "ch2_40"], (15, 35), [1, 2]),
         (["0,5", "1,5", "2,5", "3,5"], ("1,5", "2.5"), [1, 2]),
         (list("abcd"), ("d", "b"), [1, 2, 3]),
         (list("abcd"), (0, 1), [0, 1]),
@@ -214,6 +219,16 @@ def test_a_categorical_keeps_its_order_and_new_rows_are_matched_by_value():
     assert found.iloc[:, 100:].to_dict("list") == {"day=2": [0, 0], "day=1": [1, 0]}
     with pytest.raises(ValueError, match="'day' has 9; the fit saw 3, 2, 1"):
         prepared(None, table, new.assign(day=9), ["day", "one"])
+
+
+@pytest.mark.parametrize("convert", [np.asarray, np.ma.asarray, np.ndarray.tolist])
+def test_an_array_of_numbers_names_levels_by_value_too(convert):
+    table = X.assign(day=pd.Categorical([1, 2, 3] * 10))
+    rows = NEW[:3].assign(day=[3, 1, 2]).to_numpy(float)
+    found = prepared(None, table, convert(rows), ["day"])[0]
+    assert found.iloc[:, 100:].to_dict("list") == {"day=2": [0, 0, 1], "day=3": [1, 0, 0]}
+    with pytest.raises(ValueError, match="the fit saw 'east', 'north', 'south'"):
+        prepared(None, table.assign(day=SITES), convert(rows), ["day"])
 
 
 @pytest.mark.parametrize(

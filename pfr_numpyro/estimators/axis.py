@@ -67,9 +67,13 @@ def find_bands(
 
 
 def _label_numbers(labels: pd.Index) -> Float[np.ndarray, " feature"]:
-    """Each label's last number, or NaN. If most have none, the columns' positions."""
+    """Each label's number, or NaN. If most have none, the columns' positions.
+
+    Of the last two in a label it is the one that varies more, since a unit may have one too: "1650 cm-1".
+    """
     text = _as_text(labels)
-    within = text.str.extract(r"(\d+\.?\d*)\D*$")[0].to_numpy(float, na_value=np.nan)
+    found = text.str.findall(r"\d+\.?\d*")
+    within = max((found.str[at].astype(float) for at in (-1, -2)), key=pd.Series.nunique).to_numpy()
     # A dash is a sign only where the whole label is a number.
     whole = _as_numbers(text)
     numbers = np.where(np.isfinite(whole), whole, within)

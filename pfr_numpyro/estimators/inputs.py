@@ -40,7 +40,7 @@ def read_table(
 ) -> Table:
     """Check X. A frame is put in the order of ``expected``, the labels seen in ``fit``.
 
-    ``recode`` may then turn columns of text into numbers.
+    ``recode`` may then number the levels of some columns, which may be text or numbers.
     """
     columns = rows = None
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):
@@ -54,10 +54,11 @@ def read_table(
         if any(dtype.kind == "c" for dtype in set(X.dtypes)):
             raise ValueError("Complex data not supported.")
         X = X.to_numpy(dtype=np.float64, na_value=np.nan)
-    elif isinstance(X, np.ma.MaskedArray):
-        X = X.astype(np.float64).filled(np.nan)
-    elif recode and (cells := np.asarray(X)).ndim == 2 and cells.dtype.kind in "OU":
-        X = recode(pd.DataFrame(np.asarray(X, object))).to_numpy()
+    else:
+        X = X.astype(np.float64).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X
+        if recode and (cells := np.asarray(X)).ndim == 2:
+            # NumPy makes text of every number in a list that has any.
+            X = recode(pd.DataFrame(np.asarray(X, object) if cells.dtype.kind == "U" else cells)).to_numpy()
     try:
         values = check_array(
             X, dtype=np.float64, order="C", ensure_all_finite=False, ensure_min_samples=min_rows
