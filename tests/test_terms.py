@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg, ndimage, stats
 
-from pfr_numpyro import RegressionPrior, models
+from pfr_numpyro import PartialFactorRegressor, RegressionPrior, models
+from pfr_numpyro.estimators.regression_terms import read_added_terms
 from pfr_numpyro.regression import coefficients
 from pfr_numpyro.regression.collapsed import Residual
 from pfr_numpyro.regression.start import prepare_data
@@ -140,6 +141,19 @@ def test_a_rows_kernel_columns_do_not_depend_on_the_rows_beside_it(seed):
     for index, row in enumerate(new):
         for alone, among in zip(kernels.expand(row[None]), together, strict=True):
             np.testing.assert_allclose(alone[:, 0], among[:, index], atol=1e-8)
+
+
+def test_a_wild_row_sets_neither_the_kernels_factors_nor_their_lengths():
+    X = np.random.default_rng(0).normal(size=(40, 3)) @ np.random.default_rng(1).normal(size=(3, P))
+    X += np.random.default_rng(2).normal(size=X.shape) / 3
+    X[0] *= 1000
+    X[[0, 1], [2, 3]] = np.nan
+    prepared = PartialFactorRegressor(nonlinear=True)._read_training(X, np.arange(40.0), None, True)
+    assert not prepared.samples.ordinary[0]
+    found, clean = read_added_terms(prepared, False, True).kernels, models.read_kernels(prepared.ordinary)
+    np.testing.assert_allclose(found.model.loadings, clean.model.loadings)
+    np.testing.assert_allclose(found.lengths[1:], clean.lengths[1:])
+    assert np.isfinite(found.roots).all()
 
 
 def test_rounding_to_single_precision_keeps_ties_in_rank():

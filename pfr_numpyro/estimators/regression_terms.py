@@ -44,7 +44,9 @@ def read_added_terms(training: Training, spectrum: Any, nonlinear: bool) -> Adde
             for values in (design.center, design.scale, read_axis(training.table.labels))
         )
         found = read_spectrum(training.ordinary, center, scale, axis=axis, declared=spectrum != "auto")
-    return AddedTerms(found, read_kernels(training.predictors, found) if nonlinear else None)
+    if not nonlinear:
+        return AddedTerms(found, None)
+    return AddedTerms(found, read_kernels(training.predictors, found, ordinary=training.samples.ordinary))
 
 
 def added_groups(added: AddedTerms) -> dict[str, xr.Dataset]:

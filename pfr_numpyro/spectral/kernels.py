@@ -114,21 +114,26 @@ class Kernels:
         return self._views(self.rows)
 
 
-def read_kernels(X: Any, spectrum: Spectrum | None = None) -> Kernels:
-    """The kernels on the standardised training rows X. ``spectrum`` is ``read_spectrum``'s, and adds one."""
+def read_kernels(X: Any, spectrum: Spectrum | None = None, *, ordinary: Any = True) -> Kernels:
+    """The kernels on the standardised training rows X. ``spectrum`` is ``read_spectrum``'s, and adds one.
+
+    ``ordinary`` marks the rows that set the factors and the lengths, which a wild row would take over.
+    """
     X = np.asarray(X, float)
     if X.ndim != 2 or len(X) < 3 or not X.size or np.isinf(X).any():
         raise ValueError("X must be a table of at least three rows, of finite numbers and NaN.")
     if spectrum is not None and (not isinstance(spectrum, Spectrum) or len(spectrum.level) != X.shape[1]):
         raise ValueError("spectrum must be what read_spectrum gave for these columns.")
     refuse_many_rows(len(X))
-    n_factors = max(min(choose_n_factors(X), MOST_FACTORS), 1)
-    rows = fill_gaps(X, n_factors)
-    model = fit_components(rows, n_factors, np.ones(X.shape[1]), least_noise(rows, n_factors))
+    ordinary, rows = np.broadcast_to(np.asarray(ordinary, bool), len(X)), X.copy()
+    n_factors = max(min(choose_n_factors(X[ordinary]), MOST_FACTORS), 1)
+    rows[ordinary] = filled = fill_gaps(X[ordinary], n_factors)
+    model = fit_components(filled, n_factors, np.ones(X.shape[1]), least_noise(filled, n_factors))
+    rows = model.fill(rows)
     g, n = len(VIEWS) - (spectrum is None), len(rows)
     kernels = Kernels(rows, model, spectrum, np.ones(g), np.zeros((g, n)), np.ones(g), np.zeros((g, n, n)))
     distances = kernels._distances(rows)
-    lengths = np.array([_typical(each) for each in distances])
+    lengths = np.array([_typical(each[np.ix_(ordinary, ordinary)]) for each in distances])
     lengths[1:] *= LENGTH / np.sqrt(3)
     grams = _decay(distances / lengths[:, None, None])
     means = grams.mean(axis=1)
