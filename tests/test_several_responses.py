@@ -161,6 +161,7 @@ def test_plots_and_the_display_name_each_response(model):
     titles = [ax.get_title() for ax in plots.predictions(model, X_new, Y_new[NAMES[::-1]]).axes]
     errors = (model.predict(X_new) - Y_new).pow(2).mean() ** 0.5
     assert [title.split(";")[0] for title in titles] == [f"{name}: RMSE {errors[name]:.3g}" for name in NAMES]
+    assert plots.predictions(model, X_new, Y_new["water"], response="water").axes[0].get_title() == titles[1]
     (ax,) = plots.coefficients(model, response="water").axes
     drawn = np.concatenate([points.get_offsets()[:, 1] for points in ax.collections])
     np.testing.assert_allclose(np.sort(drawn), np.sort(model.coef_[1]), rtol=1e-5)

@@ -14,6 +14,7 @@ from pfr_numpyro.estimators.classifier import PartialFactorClassifier
 from pfr_numpyro.estimators.display import is_nonlinear
 from pfr_numpyro.estimators.inputs import name_some
 from pfr_numpyro.estimators.regression_base import PartialFactorEstimator
+from pfr_numpyro.estimators.regression_design import split_responses
 from pfr_numpyro.estimators.regressor import PartialFactorRegressor
 from pfr_numpyro.plots.canvas import (
     ACCENT,
@@ -130,13 +131,14 @@ def predictions(
 
     For a classifier, the probability of the second of two classes, or of the observed one of more, with
     mistakes in red. Rows without a y are left out. Several responses get a panel each, unless ``response``
-    names one.
+    names one, and then y may be that column alone.
     """
     require_fitted(model, regression=True)
     if isinstance(model, PartialFactorRegressor) and is_joint(model, response):
 
         def draw(one: Any, label: Any, ax: Axes | None) -> Figure:
-            return predictions(one, X, model._response_columns(y)[label], prob=prob, ax=ax)
+            alone = response is not None and split_responses(y) is None
+            return predictions(one, X, y if alone else model._response_columns(y)[label], prob=prob, ax=ax)
 
         return panels(model, response, ax, SQUARE, draw)
     if response is not None:
