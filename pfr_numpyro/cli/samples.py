@@ -226,7 +226,8 @@ def _classes(table: LabelledTable, position: int, layout: TableFormat) -> pd.Ser
         if (alike := counts.index.astype(str).str.casefold().duplicated(keep=False)).any():
             raise ValueError(
                 f"{words.name!r} has classes that differ only in letter case: "
-                f"{name_some(counts.index[alike])}. Spell each class in one way."
+                f"{name_some(counts.index[alike])}. Spell each class in one way. "
+                "If they are different classes, as genotypes are, rename them."
             )
         sizes = ", ".join(f"{label!r} ({count})" for label, count in counts.iloc[:LOGGED_CLASSES].items())
         log.info("%r has %d classes: %s.", words.name, len(counts), sizes)
