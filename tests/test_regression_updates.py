@@ -152,6 +152,7 @@ def test_a_scale_on_its_bound_keeps_a_usable_factorization():
         jnp.ones(1),
         [ScalePrior(1.0, low=1.0)],
         jnp.zeros((1, 2)),
+        jnp.zeros((0, 1)),
     )
     _, _, factorization, _ = with_stream(collapsed.update_global_scales, jax.random.key(0), *arguments)
     np.testing.assert_allclose(factorization.root, np.eye(3))

@@ -87,10 +87,11 @@ def test_chains_that_never_move_but_disagree_are_reported(model):
 
 def test_a_fit_runs_on_while_its_chains_disagree_and_then_warns(groups, monkeypatch):
     monkeypatch.setattr(selection, "MOST_DISAGREEMENT", 0.0)
-    monkeypatch.setattr(regression_sampling, "MOST_THINNING", 2)
+    monkeypatch.setattr(regression_sampling, "MOST_SWEEPS", 1000)
     fit = PartialFactorRegressor(0, sparse=True, random_state=0)
-    with pytest.warns(ConvergenceWarning, match=r"disagree.*x0.*thinning=8\."):
+    with pytest.warns(ConvergenceWarning, match=r"disagree.*x0.*thinning=4\."):
         fit.fit(groups[1], groups[0].y)
+    assert fit.idata_["posterior"].sizes["draw"] == 1000
     assert fit.diagnostics()["r_hat"].max() < 1.05
 
 
@@ -183,7 +184,7 @@ def test_ten_near_copies_are_one_group_for_a_classifier_with_covariates_and_gaps
     table = fit.select()
     assert sorted(table.index) == COPIES
     assert table["group"].nunique() == 1
-    np.testing.assert_allclose(table["min_correlation"], X[COPIES].corr().min(axis=None), atol=2e-3)
+    np.testing.assert_allclose(table["min_correlation"], X[COPIES].corr().min(axis=None))
     assert table["group_inclusion"].min() == fit.joint_inclusion_probability(COPIES) > 0.99
     assert fit.inclusion_probability_[-2:].tolist() == [1, 0]
     assert fit.joint_inclusion_probability(["age", "constant"]) == 1

@@ -159,7 +159,7 @@ def test_gaps_in_new_rows_widen_the_intervals_which_still_cover(curved):
 def test_predictions_are_the_mixture_over_draws_in_blocks_of_any_size(curved, monkeypatch):
     rows, posterior = X_new[:7], curved.idata_.posterior.to_dataset().stack(all=("chain", "draw"))
     assert not curved.outlier_distances(rows)["wild_columns"].map(len).any()
-    features, leftover = curved._kernels.kernels.expand(curved._design.predictors(rows.to_numpy()))
+    features, leftover = curved._kernels[0].kernels.expand(curved._design.predictors(rows.to_numpy()))
     scales, units = posterior["kernel_scale"].values, posterior["kernel_coefficients"].values
     means = posterior["intercept"].values + rows.to_numpy() @ posterior["beta"].values
     means += np.einsum("gnm,gmd,gd->nd", features, units, scales)

@@ -155,7 +155,7 @@ def update_global_scales(
     """
     prior = ScalePrior._make(jnp.array(field) for field in zip(*priors, strict=True))
     sizes = jnp.stack([len(system.design.offset), *map(jnp.trace, system.grams)])
-    log_sizes = jnp.log(jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny))
+    log_sizes = jnp.log(jnp.maximum(sizes, jnp.finfo(scales.dtype).tiny))
     exchanges = jnp.pad(pairs, ((0, 0), (0, 1)))
     direction, height, length = stream.uniform(3, 1 + len(moves) + len(pairs))
     # The first pass stays in place, and so evaluates the current point without more code to compile.

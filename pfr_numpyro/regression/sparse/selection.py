@@ -32,9 +32,17 @@ class _Columns(NamedTuple):
     def squared_correlations(self, block: Int[np.ndarray, " block"]) -> Float[np.ndarray, "block p"]:
         """NaN for a pair that shares under half of the first's rows, since a few correlate by chance."""
         values, squares, observed = self
-        norms = (squares[:, block].T @ observed) * (observed[:, block].T @ squares)
-        enough = 2 * observed[:, block].T @ observed >= observed[:, block].sum(0)[:, None]
-        return (values[:, block].T @ values) ** 2 / np.where(enough & (norms > 0), norms, np.nan)
+        shared = observed[:, block].T @ observed
+        counts, own, other = (
+            np.maximum(shared, 1),
+            values[:, block].T @ observed,
+            observed[:, block].T @ values,
+        )
+        products = values[:, block].T @ values - own * other / counts
+        norms = squares[:, block].T @ observed - own**2 / counts
+        norms *= observed[:, block].T @ squares - other**2 / counts
+        enough = 2 * shared >= observed[:, block].sum(0)[:, None]
+        return products**2 / np.where(enough & (norms > 0), norms, np.nan)
 
 
 def near_copy_groups(X: Float[np.ndarray, "n p"], order: Int[np.ndarray, " m"]) -> Int[np.ndarray, " p"]:
