@@ -6,13 +6,17 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 PYTEST := $(BIN)/pytest -n auto --dist worksteal -q
 
-.PHONY: demo test test-slow lint lower-bounds
+.PHONY: demo test test-ci test-slow lint lower-bounds
 
 demo: .venv/installed
 	$(BIN)/pfr run configs/pectin.toml --overwrite
 
 test: .venv/installed
 	$(PYTEST) -m "not slow"
+
+# The slow tests that fit in CI's half hour.
+test-ci: test
+	$(PYTEST) -m slow -k "test_docs or scikit_learn or the_sweep_is_exact_and_a_fault"
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow

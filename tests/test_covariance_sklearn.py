@@ -16,6 +16,11 @@ def test_scikit_learn_accepts_the_mode(estimator, check):
 
 @pytest.mark.slow  # Each of the checks' dozen shapes compiles a sweep.
 @pytest.mark.filterwarnings("ignore::pfr_numpyro.ConvergenceWarning")
-@parametrize_with_checks([FactorCovariance(num_warmup=10, num_samples=10, num_chains=1)])
+@parametrize_with_checks(
+    [FactorCovariance(num_warmup=10, num_samples=10, num_chains=1)],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "Weights are not counts, and the draws are random."
+    },
+)
 def test_scikit_learn_accepts_the_estimator(estimator, check):
     check(estimator)
