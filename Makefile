@@ -1,7 +1,8 @@
 # Each target builds the environment it needs.
-PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12; do \
-	$$name -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$name && break; done)
-REQUIRE_PYTHON = @test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed: make PYTHON=/path/to/python"; exit 1; }
+# h5py has no build for Python 3.15 yet, so the version in .python-version comes first.
+PYTHON ?= $(shell for name in python$$(cat .python-version) python3; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null && echo $$name && break; done)
+REQUIRE_PYTHON = @test -n "$(PYTHON)" || { echo "Python 3.14 is needed: make PYTHON=/path/to/python"; exit 1; }
 BIN := .venv/bin
 OLDEST := .venv-oldest
 PYTEST := $(BIN)/pytest -n auto --dist worksteal -q
@@ -26,7 +27,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The oldest allowed release of every dependency. Several have wheels for no Python after 3.12.
+# The oldest allowed release of every dependency.
 lower-bounds: $(OLDEST)/installed
 	$(OLDEST)/bin/pfr --help
 	$(OLDEST)/bin/pfr demo $(OLDEST)/demo --overwrite
@@ -41,6 +42,6 @@ $(OLDEST)/installed: pyproject.toml
 
 .venv/installed: pyproject.toml
 	$(REQUIRE_PYTHON)
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -38,7 +38,7 @@ def setting(text):
     key, value = text.split("=", 1)
     try:
         return key, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return key, value
 
 

@@ -5,8 +5,6 @@ import io
 import os
 import re
 import sys
-import threading
-from concurrent import futures
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +16,6 @@ from pfr_numpyro import cli
 from pfr_numpyro.cli import check, compute, folder
 from pfr_numpyro.cli.compute import _use_cache
 from pfr_numpyro.run import memory
-from tests.test_checkpoints import walk
 from tests.test_cli_run import TABLE, configure, pfr, project  # noqa: F401
 
 GROUPS = {
@@ -69,20 +66,6 @@ def test_a_label_outside_the_output_s_code_page_is_escaped(monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         cli.main()
     assert b"\\u03b2-carot\xe8ne" in output.buffer.getvalue()
-
-
-def test_the_caller_waits_for_its_chains_in_short_spells(monkeypatch):
-    """Before Python 3.14, nothing interrupts a wait on Windows."""
-    spells, wait = [], threading.Event.wait
-
-    def watched(event, timeout=None):
-        if sys._getframe(1).f_globals["__name__"].startswith(futures.__name__):
-            spells.append(timeout)
-        return wait(event, timeout)
-
-    monkeypatch.setattr(threading.Event, "wait", watched)
-    walk()
-    assert spells and all(spell and spell < 1 for spell in spells)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the process's maps.")

@@ -33,7 +33,7 @@ def count_each_draw(posterior: CovariancePosterior, n: int, threshold: float | N
         whitened = loadings / np.sqrt(np.where(varies, noise_variance, 1))
         return max(count_factors(whitened[:, block], n, int(varies[block].sum())) for block in blocks)
 
-    counts = list(map(count, posterior.scaled_loadings, posterior.scaled_noise_variance))
+    counts = list(map(count, posterior.scaled_loadings, posterior.scaled_noise_variance, strict=True))
     return np.reshape(counts, posterior.draw_shape)
 
 

@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -215,12 +215,8 @@ def _run_groups(job: Job, store: Store, watch: Watch, workers: int) -> list[Endi
     with threadpool_limits(max(1, cpu_count() // workers), "blas"), ThreadPoolExecutor(workers) as pool:
         try:
             futures = [pool.submit(run_group, *numbered) for numbered in enumerate(job.groups)]
-            pending = set(futures)
-            while pending:
-                # On Windows before Python 3.14, Ctrl-C is seen only once a wait has ended.
-                finished, pending = wait(pending, timeout=0.2)
-                for future in finished:
-                    future.result()
+            for finished in as_completed(futures):
+                finished.result()
         finally:
             cancelled.set()
     return [ending for future in futures if (ending := future.result())]

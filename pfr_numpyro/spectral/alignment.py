@@ -44,5 +44,5 @@ def match_loadings(draws: Float[np.ndarray, "draw k p"], target: Float[np.ndarra
     """Rotate each draw as close to ``target`` as it will go."""
     left, _, right = np.linalg.svd(target.astype(draws.dtype) @ draws.mT, full_matrices=False)
     rotations = left @ right
-    total = sum(map(np.matmul, rotations, draws), np.zeros(target.shape))
+    total = sum(map(np.matmul, rotations, draws, strict=True), np.zeros(target.shape))
     return Alignment(total / len(draws), rotations)
