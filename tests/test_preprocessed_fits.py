@@ -53,6 +53,16 @@ def test_the_fit_is_that_of_the_features(model):
     np.testing.assert_allclose(plain.predict_interval(model.preprocessed(NEW)), model.predict_interval(NEW))
 
 
+def test_a_level_that_no_response_measured_is_not_predicted_as_the_first():
+    labelled = pd.Series(y).mask(X["site"] == "c")
+    fit = short_fit(X, labelled, n_factors=2, preprocess=STEPS, covariates=["site"], num_samples=200)
+    unmeasured, truth, (lower, upper) = NEW["site"] == "c", np.asarray(NEW_Y), fit.predict_interval(NEW).T
+    assert ((lower < truth) & (truth < upper))[unmeasured].all()
+    assert (upper - lower)[~unmeasured].max() < 2
+    spread = fit.predict_draws(NEW, random_state=0).std(axis=0) / fit.predict(NEW, return_std=True)[1]
+    np.testing.assert_allclose(spread, 1, atol=0.25)
+
+
 def test_every_copy_takes_raw_rows(model, tmp_path):
     model.save(tmp_path / "model.nc")
     loaded = load(tmp_path / "model.nc")

@@ -356,11 +356,13 @@ class PartialFactorEstimator(TransformerMixin, SummaryMixin):
         values, design, found = self._read_new(X).values, self._design, []
         refuse_covariate_gaps(values[:, design.is_covariate], self._labels[design.is_covariate])
         values, doubt = guard_rows(self._guard, design, values, self._most_doubt)
+        unmeasured = np.isin(self._features.sources, [*self._features.levels]) & ~design.is_covariate
+        unadjusted = (values[:, unmeasured] != design.center[unmeasured]).any(axis=1)
         values = np.where(design.is_predictor | design.is_covariate, values, 0)
         means = zip(self._kernels, np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_), strict=True)
         for posterior, own in zip(marginal_posteriors(self.idata_), means, strict=True):
             sds = self._likelihood.predictive_sd(posterior).ravel()
             sds = np.sqrt(sds**2 + posterior.attrs.get("scan_variance", 0))
             shared = self.idata_.children["factor_draws"], design, self._factor_model
-            found.append(Predictive(values, doubt, sds, posterior, *shared, *own))
+            found.append(Predictive(values, doubt, unadjusted, sds, posterior, *shared, *own))
         return found

@@ -110,7 +110,9 @@ class JointPredictive(NamedTuple):
             result = np.stack(
                 [level + values @ beta.T for level, beta in zip(intercepts, betas, strict=True)], -1
             )
-            result += np.matvec(roots, normals(0, len(rows)))
+            usual = normals(0, len(rows))
+            unknown = first.unadjusted[rows, None, None] * [part.unknown_effect for part in parts]
+            result += np.matvec(roots, usual) + unknown * usual
             if (doubt := first.doubt[rows]).nnz:
                 # One normal serves all responses, since it is the same cell that may have been right.
                 common = normals(1, len(rows)).sum(axis=-1, keepdims=True) / np.sqrt(len(parts))

@@ -16,6 +16,8 @@ from pfr_numpyro.regression.mixture import NormalMixture
 from pfr_numpyro.spectral.guard import Guard
 from pfr_numpyro.spectral.kernels import Expansion
 
+# A level that no response has measured keeps a wide prior: this many standard deviations of the noise.
+UNKNOWN_EFFECT = 100
 CELLS_AT_ONCE = 2**18
 
 
@@ -47,13 +49,14 @@ class Predictive:
     """The distribution of y, or of a probit's latent response, for each row of ``values``.
 
     Unused columns must hold zeros. ``doubt`` has how far the guard moved each cell. Its effect is added to
-    the row's standard deviation.
+    the row's standard deviation. An ``unadjusted`` row has a level whose effect nothing measured.
     """
 
     def __init__(
         self,
         values: Float[np.ndarray, "n feature"],
         doubt: csr_array,
+        unadjusted: Bool[np.ndarray, " n"],
         sds: Float[np.ndarray, " draw"],
         posterior: xr.Dataset,
         factor_draws: xr.DataTree,
@@ -63,9 +66,10 @@ class Predictive:
         coef: Float[np.ndarray, " feature"],
         intercept: float,
     ) -> None:
-        self.values, self.gapped = values, np.isnan(values).any(axis=1)
+        self.values, self.gapped, self.unadjusted = values, np.isnan(values).any(axis=1), unadjusted
         self.doubt, self.sds, self.design, self.coef, self.intercept = doubt, sds, design, coef, intercept
         self.factor_draws, self.mean_model, self.kernels = factor_draws, mean_model, kernels
+        self.unknown_effect = UNKNOWN_EFFECT * sds.mean()
         self.betas = posterior["beta"].data.reshape(-1, len(coef))
         self.intercepts = posterior["intercept"].data.ravel()
         by_chain = np.arange(len(self.betas)).reshape(self.factor_draws.sizes["chain"], -1)
@@ -92,7 +96,7 @@ class Predictive:
             for rows in self._blocks(chosen):
                 mixture = self._with_kernels(linear(self.values[rows]), rows, draws)
                 order.append(rows)
-                parts.append(statistic(self._widened(mixture, self.doubt[rows])))
+                parts.append(statistic(self._widened(mixture, rows)))
         return np.concatenate(parts)[np.argsort(np.concatenate(order))]
 
     def _expand(self, rows: Int[np.ndarray, " n"]) -> Expansion:
@@ -111,11 +115,13 @@ class Predictive:
         effects += (np.einsum("gnm,gm->n", features, mean) - effects.mean(axis=1))[:, None]
         return NormalMixture(mixture.means + effects, np.sqrt(mixture.sds**2 + leftover.T @ scales.T**2))
 
-    def _widened(self, mixture: NormalMixture, doubt: csr_array) -> NormalMixture:
-        if not doubt.nnz:
+    def _widened(self, mixture: NormalMixture, rows: Int[np.ndarray, " n"]) -> NormalMixture:
+        doubt, unadjusted = self.doubt[rows], self.unadjusted[rows, None]
+        if not (doubt.nnz or unadjusted.any()):
             return mixture
         columns = np.unique(doubt.indices)
         variance = np.mean((doubt[:, columns] @ self.betas[:, columns].T) ** 2, axis=1, keepdims=True)
+        variance += unadjusted * self.unknown_effect**2
         return mixture._replace(sds=np.sqrt(mixture.sds**2 + variance))
 
     def _blocks(self, chosen: Bool[np.ndarray, " n"], width: int = 0) -> list[Int[np.ndarray, " _"]]:

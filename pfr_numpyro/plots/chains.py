@@ -37,10 +37,7 @@ def ranks(model: Fitted, features: Any = None, *, response: Any = None, ax: Any 
     """For the panels of ``trace``, how far each chain's ranks are from uniform. Flat lines are good."""
     from arviz_plots import plot_rank
 
-    with warnings.catch_warnings():
-        # arviz-plots 1.3 calls xarray by a deprecated name, which the user can do nothing about.
-        warnings.filterwarnings("ignore", "Dataset.to_array is deprecated", FutureWarning)
-        return _draw(plot_rank, model, features, response, ax)
+    return _draw(plot_rank, model, features, response, ax)
 
 
 def _draw(plot: Any, model: Fitted, features: Any, response: Any, ax: Any) -> Figure:
@@ -73,9 +70,11 @@ def _draw(plot: Any, model: Fitted, features: Any, response: Any, ax: Any) -> Fi
     collection = PlotCollection(
         posterior, xr.DataTree(places), aes={"color": ["chain"], "overlay": ["chain"]}, backend="matplotlib"
     )
-    plot(
-        xr.DataTree.from_dict({"posterior": posterior}), plot_collection=collection, visuals={"title": False}
-    )
+    tree = xr.DataTree.from_dict({"posterior": posterior})
+    with warnings.catch_warnings():
+        # The fit has given its own verdict on the ESS.
+        warnings.filterwarnings("ignore", "At least one parameter has an ESS below", UserWarning)
+        plot(tree, plot_collection=collection, visuals={"title": False})
     for panel, title in zip(axes, titles, strict=True):
         panel.set_title(title, fontsize="medium", **VERBATIM)
     return figure

@@ -83,7 +83,9 @@ def _advance(
         state, kept = carry
         clock = Clock(first_sweep + index, num_warmup)
         state = sampler.sweep(jax.random.fold_in(key, clock.sweep), state, data, clock)
-        draw = sampler.record(state, data)
+        # Other sweeps write zeros, which the next kept one replaces. Warm-up records each chunk's last.
+        due = (index + 1 == num_sweeps) | (~clock.warming_up & ((index + 1) % thinning == 0))
+        draw = lax.cond(due, sampler.record, lambda *_: jax.tree.map(jnp.zeros_like, shapes), state, data)
         return state, {name: kept[name].at[index // thinning].set(draw[name]) for name in kept}
 
     shapes = jax.eval_shape(sampler.record, state, data)
