@@ -50,6 +50,14 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     return data._replace(response=response._replace(grams=grams))
 
 
+def with_filled_grams(spec: Specification, state: State, data: Data) -> Data:
+    """``with_fixed_grams`` for the present fill of X's gaps."""
+    filled = data.factors._replace(X=state.factors.predictors(data.factors), gaps=None)
+    local_scales = [term.local_scale for term in state.response.terms]
+    cached = with_fixed_grams(spec, data._replace(factors=filled), local_scales)
+    return data._replace(response=cached.response)
+
+
 def group_columns(spec: Specification, data: ResponseData) -> Float[Any, "n g"]:
     """A 0/1 column for each group, in NumPy unless the data are JAX's."""
     codes = np.zeros(len(data.y), int) if data.groups is None else data.groups

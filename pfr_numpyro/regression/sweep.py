@@ -104,10 +104,7 @@ class RegressionSampler(Specification):
         self, update: Callable, stream: Stream, state: State, data: Data, clock: Clock
     ) -> State:
         """Filling gaps, and the ridges' Gram matrices after it, cost more than y's half, so that runs on."""
-        filled = data.factors._replace(X=state.factors.predictors(data.factors), gaps=None)
-        local_scales = [term.local_scale for term in state.response.terms]
-        cached = coefficients.with_fixed_grams(self, data._replace(factors=filled), local_scales)
-        data = data._replace(response=cached.response)
+        data = coefficients.with_filled_grams(self, state, data)
 
         def once(stream: Stream, response: ResponseState) -> ResponseState:
             return update(stream, State(state.factors, response), data, clock).response

@@ -58,10 +58,7 @@ class JointSampler:
         shared, gapped = data.shared, data.shared.factors.gaps is not None
         state = self.update_factors(stream, state, shared)
         if gapped:  # The latent responses share the Gram matrices of the filled X.
-            filled = shared.factors._replace(X=state.factors.predictors(shared.factors), gaps=None)
-            local_scales = [term.local_scale for term in state.first.response.terms]
-            cached = coefficients.with_fixed_grams(self.single, shared._replace(factors=filled), local_scales)
-            data = data._replace(shared=shared._replace(response=cached.response))
+            data = data._replace(shared=coefficients.with_filled_grams(self.single, state.first, shared))
         moved = self.update_latents(stream, state, data, clock)
         state = self.update_link(stream, _undo_if_singular(moved, state), data, clock)
         state = self.update_scores(stream, state, shared) if self.single.n_factors else state
