@@ -1,9 +1,14 @@
-"""Posteriors of tiny factor regressions by importance sampling, in NumPy and SciPy alone."""
+"""Posteriors of tiny factor regressions by importance sampling, in NumPy and SciPy alone.
+
+Only the constants that the prior reads from X come from the package.
+"""
 
 from types import SimpleNamespace
 
 import numpy as np
 from scipy import stats
+
+from pfr_numpyro.regression.terms.ridge import NoiseRidge
 
 DRAWS = 100_000
 
@@ -45,7 +50,8 @@ def regression(rng, X, prior, floor, binary=False):
     gamma = rng.normal(
         0, scales(rng, high=most / max(p / 2, 5), size=[1]) * scales(rng, high=local, size=[p])
     )
-    gamma += scales(rng, 0.25, high=most / np.sqrt(p), size=[1]) * rng.normal(size=(DRAWS, p))
+    for unit in (1, NoiseRidge(p, most).read_local_scales(X)):
+        gamma += scales(rng, 0.25, high=most / np.sqrt(p), size=[1]) * unit * rng.normal(size=(DRAWS, p))
     fit.sigma = scales(rng, 1, 0.3 if binary else 3 * prior.min_noise, most, size=[1])
     fit.y_mean = rng.normal(0, wide, (DRAWS, 1)) + fit.scores * theta[:, None] + gamma @ X.T
     fit.beta = gamma + fit.loadings / fit.noise_sd**2 * (theta / fit.precision)[:, None]

@@ -103,7 +103,7 @@ def test_the_degrees_of_freedom_are_learned():
 @pytest.mark.slow
 def test_intervals_cover_on_fat_tailed_rows():
     coverage = []
-    for seed in range(16):
+    for seed in range(48):
         truth = (simulation := simulate(seed=seed)).covariance
         rows, cols = np.nonzero(np.triu(np.abs(truth) > 1))
         _, lower, upper = fit(student_rows(simulation.X, 5, seed)).posterior_.entries(rows, cols, 0.9)
