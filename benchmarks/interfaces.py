@@ -24,6 +24,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
+from benchmarks.timing import seconds
 from pfr_numpyro import (
     FactorCovariance,
     PartialFactorClassifier,
@@ -40,28 +41,18 @@ SIZES = {"small": (40, 150, 100), "large": (60, 4000, 1000)}
 WIDE = (20, 10_000, 0)
 # The defaults, except that a run is never lengthened, which would flatter the overhead's share.
 ESTIMATORS = {
-    "regressor": partial(PartialFactorRegressor, thinning=1),
-    "sparse": partial(PartialFactorRegressor, sparse=True, thinning=1),
-    "classifier": partial(PartialFactorClassifier, thinning=1),
+    "regressor": partial(PartialFactorRegressor, num_samples=200),
+    "sparse": partial(PartialFactorRegressor, sparse=True, num_samples=500),
+    "classifier": partial(PartialFactorClassifier, num_samples=200),
     "covariance": partial(FactorCovariance, thinning=2),
 }
 CONFIG = """
 model = "partial_factor"
 output = "out"
 data = { path = "data.csv", response = "y" }
-estimator = { random_state = 0, thinning = 1 }
+estimator = { random_state = 0, num_samples = 200 }
 compute = { cache = "cache" }
 """
-
-
-def seconds(action):
-    def used():
-        times = os.times()
-        return time.process_time() + times.children_user + times.children_system
-
-    start = used()
-    action()
-    return used() - start
 
 
 def problem(kind, n, p, new_rows):

@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,9 +18,12 @@ from scipy import linalg, stats
 from sklearn.covariance import ledoit_wolf
 
 from pfr_numpyro import ConvergenceWarning, FactorCovariance, MisfitWarning, datasets, models
+from pfr_numpyro.core.stream import with_stream
+from pfr_numpyro.covariance import tails
 from pfr_numpyro.covariance.weights import thin_rows
 from pfr_numpyro.run.schedule import CHUNK_DRAWS
 from pfr_numpyro.spectral.tails import screen_beyond_tails
+from tests.invariance import Invariance
 from tests.test_covariance import SHORT, N, P, error, fit, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::pfr_numpyro.errors.ConvergenceWarning")
@@ -166,12 +170,42 @@ def test_a_half_life_refuses_dates_that_fall():
 
 
 def test_a_banded_covariance_fails_the_check_of_fit_and_only_intervals_warn_of_it():
-    X = np.random.default_rng(0).multivariate_normal(np.zeros(P), linalg.toeplitz(0.5 ** np.arange(P)), N)
+    X = np.random.default_rng(0).multivariate_normal(np.zeros(P), linalg.toeplitz(0.6 ** np.arange(P)), N)
     with pytest.warns(MisfitWarning, match="intervals are too narrow"):
         fit(X)
     with warnings.catch_warnings(action="error"):
         assert not fit(X, method="mean").fit_check().passed
     assert fit(student_rows(simulate().X, 4, 0)).fit_check().passed
+
+
+def test_a_wide_table_that_follows_the_model_passes_the_check_of_fit():
+    """Rows less their own mean correlate by −1/n, which thousands of columns would make significant."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 2)) @ rng.normal(size=(2, 2000)) + rng.normal(size=(40, 2000))
+    X[rng.random(X.shape) < 0.02] = np.nan
+    assert abs(fit(student_rows(X, 5, 0), n_factors=2).fit_check().z) < 5
+
+
+def test_spare_factors_take_over_no_rows_of_a_very_wide_table():
+    X = np.random.default_rng(0).normal(size=(16, 2000))
+    model, truth = fit(X, n_factors=6), np.eye(2000)
+    assert np.linalg.norm(model.covariance_ - truth) < np.linalg.norm(ledoit_wolf(X)[0] - truth)
+
+
+def test_the_degrees_of_freedom_given_held_rows_are_drawn_exactly():
+    def simulate_rows(key):
+        for_dof, for_rows = jax.random.split(key)
+        dof = jnp.exp(jax.random.uniform(for_dof, (), float, *np.log(tails.DOF_RANGE)))
+        return dof, jax.random.gamma(for_rows, dof / 2, (8,)) / (dof / 2)
+
+    def sweep(key, dof, u):
+        state = tails.Tails(dof, u, u, dof)
+        return with_stream(tails.draw_given_rows, key, state, jnp.ones(8)).dof
+
+    def statistics(dof, u):
+        return {"dof": jnp.log(dof / 20), "spread": jnp.log(dof * jnp.log(u).var() / 2)}
+
+    Invariance(simulate_rows, sweep, statistics).drift().assert_exact()
 
 
 def test_the_held_out_risk_of_an_optimised_portfolio_is_its_true_risk():

@@ -21,6 +21,7 @@ from pfr_numpyro.covariance.state import (
     state_from_sites,
 )
 from pfr_numpyro.covariance.sweep import CovarianceSampler, independent_loadings
+from pfr_numpyro.covariance.tails import measures_rows_first
 from pfr_numpyro.run.hosts import Hosts
 from pfr_numpyro.run.memory import require_memory
 from pfr_numpyro.run.mesh import Layout, from_first_process, require_same_input, shard_mesh
@@ -105,7 +106,8 @@ class CovarianceRunner:
         self.limit = int(self.agreed(limit))
         self.partition, self.data, capacity = self._shard(X.astype(settings.dtype, copy=False), hosts)
         adapt = settings.n_factors is None and prior.redundancy_threshold is not None and self.limit > 0
-        self.sampler = CovarianceSampler(prior, settings.rho == "learn", capacity, adapt, mesh)
+        hold_rows = settings.robust and measures_rows_first(len(X), self.p)
+        self.sampler = CovarianceSampler(prior, settings.rho == "learn", capacity, adapt, mesh, hold_rows)
         self.prior = replace(prior, min_noise_rate=start.noise_rate_floor(prior, self.spectral))
         self.job = self._first_job(self._first_truncation())
 

@@ -9,6 +9,8 @@ from pfr_numpyro.core.factor_model import FactorModel
 from pfr_numpyro.covariance.posterior import CovariancePosterior
 
 DRAWS = 2
+# A table that was simulated from the same seed would share the check's random numbers, and fail it.
+SEED = 0x5EED_F17_C4EC
 # The model fails if what remains is both beyond chance and large enough to matter.
 MOST_Z, MOST_REMAINING = 5.0, 0.1
 
@@ -38,7 +40,7 @@ class FitCheck(NamedTuple):
 
 def check_fit(posterior: CovariancePosterior, X: Float[np.ndarray, "n p"]) -> FitCheck:
     """Under the model, a posterior draw of the training rows' noise is as independent as a prior draw."""
-    rng, deviations = np.random.default_rng(0), posterior.deviations(X)
+    rng, deviations = np.random.default_rng(SEED), posterior.deviations(X)
     indices = np.unique(np.linspace(0, len(posterior.rho) - 1, DRAWS).astype(int))
     noise = (_draw_noise(posterior.draw(index), deviations, rng)[:, posterior.varies] for index in indices)
     return FitCheck(*np.mean([remaining_correlation(each) for each in noise], axis=0).tolist())
@@ -76,4 +78,8 @@ def _draw_noise(
     simulated = rng.standard_normal((n, len(model.loadings))) @ model.loadings + noise
     left = model.condition_by_pattern(deviations / np.sqrt(sizes)[:, None] - simulated)[0]
     noise += left - model.scores(left) @ model.loadings
-    return np.divide(noise, noise_sd, out=np.zeros((n, p)), where=seen)
+    noise = np.divide(noise, noise_sd, out=np.zeros((n, p)), where=seen)
+    # The location was fitted to these rows, so each column's part along a change in it is drawn afresh.
+    shift = seen / np.sqrt(sizes)[:, None]
+    shift /= np.maximum(np.linalg.norm(shift, axis=0), np.finfo(float).tiny)
+    return noise + shift * (rng.standard_normal(p) - (shift * noise).sum(axis=0))

@@ -19,7 +19,7 @@ from pfr_numpyro.covariance.links import score_root
 from pfr_numpyro.covariance.prior import CovariancePrior
 from pfr_numpyro.covariance.shards import Shard
 from pfr_numpyro.covariance.state import CovarianceState, ShardData, Shared
-from pfr_numpyro.covariance.tails import RowEvidence, draw_tails
+from pfr_numpyro.covariance.tails import RowEvidence, draw_given_rows, draw_tails
 
 
 class Conditional(NamedTuple):
@@ -45,6 +45,7 @@ def draw_rows(
     counts: Float[Array, " n"],
     prior: CovariancePrior,
     learn_rho: bool,
+    hold_rows: bool = False,
 ) -> CovarianceState:
     """One block: ρ and the tails with all scores integrated out, then U, then Z given U.
 
@@ -67,7 +68,10 @@ def draw_rows(
         given = conditional(shard, shared.rho, information, linear)
 
     log_scale = jnp.zeros(())
-    if shared.tails is not None:
+    if shared.tails is not None and hold_rows:
+        tails = draw_given_rows(shard.shared_stream, shared.tails, shared.row_weights)
+        state = state._replace(shared=state.shared._replace(tails=tails))
+    elif shared.tails is not None:
         squares = (data.values - local.coefficients[0]) ** 2 @ local.noise_precision
         noise_sums = data.mask.sum(), data.mask @ local.noise_precision
         squares, counts, noise_sums = shard.total((squares, counts, noise_sums))

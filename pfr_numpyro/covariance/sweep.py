@@ -49,6 +49,8 @@ class CovarianceSampler:
         An upper bound on the number of gaps in any shard.
     adapt_truncation
         Whether to add and drop factors during warm-up, by the prior's ``redundancy_threshold``.
+    hold_rows
+        Whether the precisions of Student t rows stay at the state's values.
     """
 
     prior: CovariancePrior
@@ -56,6 +58,7 @@ class CovarianceSampler:
     gap_capacity: int = 0
     adapt_truncation: bool = False
     mesh: Mesh | None = None
+    hold_rows: bool = False
 
     def sweep(
         self, key: PRNGKeyArray, state: CovarianceState, data: ShardData, clock: Clock
@@ -88,7 +91,7 @@ class CovarianceSampler:
     ) -> CovarianceState:
         row_counts, column_counts = _counts(state.shared, data)
         data = _fill_gaps(shard.local_stream, state, data, self.gap_capacity)
-        state = draw_rows(shard, state, data, row_counts, self.prior, self.learn_rho)
+        state = draw_rows(shard, state, data, row_counts, self.prior, self.learn_rho, self.hold_rows)
         is_normal, precision = self._draw_prior_precision(shard, state, data)
         shared, local = state.shared, _draw_columns(shard.local_stream, state, data, precision, column_counts)
         if self.prior.noise_rate is None:

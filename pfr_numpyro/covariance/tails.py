@@ -50,8 +50,7 @@ class RowEvidence(NamedTuple):
     def log_likelihood(self, dof: Array, log_scale: Array) -> Float[Array, ""]:
         """With u integrated out, up to a constant."""
         shape, rate = self.gamma(dof, log_scale)
-        normalizer = dof / 2 * jnp.log(dof / 2) - gammaln(dof / 2)
-        terms = gammaln(shape) - shape * jnp.log(rate) + self.weights * normalizer
+        terms = gammaln(shape) - shape * jnp.log(rate) + self.weights * _log_normalizer(dof)
         return (terms - self.counts / 2 * log_scale).sum()
 
 
@@ -67,7 +66,7 @@ def draw_tails(
     steps = jnp.exp(stream.normal(2)) * stream.normal(2) * jnp.array([3.0, 0.7]) / math.sqrt(n)
     dofs, log_scales = dof * jnp.exp(jnp.array([0, 1, 0, 1]) * steps[0]), jnp.array([0, 0, 1, 1]) * steps[1]
     target = jax.vmap(rows.log_likelihood)(dofs, log_scales) + jax.vmap(log_scale_prior)(log_scales)
-    target = jnp.where((dofs >= DOF_RANGE[0]) & (dofs <= DOF_RANGE[1]), target, -jnp.inf)
+    target = jnp.where(_in_range(dofs), target, -jnp.inf)
     first, second = jnp.log(stream.uniform(2))
     chosen = jnp.where(first < target[1] - target[0], 1, 0)
     chosen += jnp.where(second < target[chosen + 2] - target[chosen], 2, 0)
@@ -78,6 +77,32 @@ def draw_tails(
     precision = gammas * stream.uniform(n) ** (1 / shape) / rate
     population = draw_population(stream, 1 / precision, rows.weights)
     return Tails(dofs[chosen], precision, *population), log_scales[chosen]
+
+
+def measures_rows_first(n: int, p: int) -> bool:
+    """Whether u is read from the start and then held, as a table this wide pins it down anyway.
+
+    A free u lets a spare factor take over one row and switch its noise off. That gains about p/n in log
+    density, where the noise variances are more alike than their prior expects, and costs about n log(p/n).
+    """
+    return p > n**2
+
+
+def draw_given_rows(stream: Stream, tails: Tails, weights: ByRow) -> Tails:
+    """Metropolis on ν given u, and a new population."""
+    u, step = tails.row_precision, 3 * jnp.exp(stream.normal()) * stream.normal() / math.sqrt(len(weights))
+    dofs = tails.dof * jnp.exp(jnp.array([0, 1]) * step)
+    target = weights.sum() * _log_normalizer(dofs) + dofs / 2 * (weights @ (jnp.log(u) - u))
+    accept = (jnp.log(stream.uniform()) < target[1] - target[0]) & _in_range(dofs[1])
+    return Tails(jnp.where(accept, dofs[1], dofs[0]), u, *draw_population(stream, 1 / u, weights))
+
+
+def _log_normalizer(dof: Array) -> Array:
+    return dof / 2 * jnp.log(dof / 2) - gammaln(dof / 2)
+
+
+def _in_range(dof: Array) -> Array:
+    return (dof >= DOF_RANGE[0]) & (dof <= DOF_RANGE[1])
 
 
 def draw_population(stream: Stream, variances: ByRow, weights: ByRow) -> tuple[ByRow, Float[Array, ""]]:
