@@ -114,7 +114,7 @@ def assert_same_draws(path, rho):
         assert_allclose(found.idata_["posterior"][name], draws, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("p", [23, 230])
+@pytest.mark.parametrize("p", [23, 140, 230])
 def test_what_crosses_shards_is_as_documented_whatever_p(p):
     n, k, sizes = 12, 4, []
     X = np.random.default_rng(0).standard_normal((n, p))
@@ -128,7 +128,8 @@ def test_what_crosses_shards_is_as_documented_whatever_p(p):
     with runner.numerics("float64"), mock.patch.object(Shard, "total", counted):
         jax.eval_shape(job.sampler.sweep, jax.random.key(0), job.states[0], job.data, Clock(0, 0))
     # The sweep is traced twice, first to count its random numbers. The shear is a loop of three passes.
-    assert sizes == 2 * [n * k + k * k, 2 * n + 2, 3 * k, 2, 2 * (k + 1), k + 1]
+    row_sizes = [2 * n + 2] if p <= n**2 else []  # A wider table's are held.
+    assert sizes == 2 * [n * k + k * k, *row_sizes, 3 * k, 2, 2 * (k + 1), k + 1]
 
 
 @pytest.mark.slow
