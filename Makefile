@@ -42,6 +42,6 @@ $(OLDEST)/installed: pyproject.toml
 
 .venv/installed: pyproject.toml
 	$(REQUIRE_PYTHON)
-	$(PYTHON) -m venv --clear .venv
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
