@@ -36,7 +36,6 @@ if __name__ == "__main__":
         results = pd.DataFrame(compare(*rows, seed) for seed, rows in enumerate(splits))
         print(
             f"{name}: MSE {results.ours.mean() / results.imputed.mean():.2f} of mean imputation's, coverage "
-            f"{results.coverage.mean():.2f}, {results.extended.sum()} extended, "
-            f"{results.warned.sum()} warned",
+            f"{results.coverage.mean():.2f}, {results.warned.sum()} warned",
             flush=True,
         )

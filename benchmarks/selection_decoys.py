@@ -14,7 +14,9 @@ def report(name, X, y):
     doubled = np.hstack([X, np.random.default_rng(0).permutation(X)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = PartialFactorRegressor(sparse=True, thinning=1, random_state=0).fit(doubled, np.asarray(y))
+        model = PartialFactorRegressor(sparse=True, num_samples=500, random_state=0).fit(
+            doubled, np.asarray(y)
+        )
     real, decoy = model.inclusion_probability_.reshape(2, -1).mean(1)
     is_decoy = model.select(fdr=0.1).index >= X.shape[1]
     counts = f"{(~is_decoy).sum()}, {is_decoy.sum()}"

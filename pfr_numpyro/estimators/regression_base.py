@@ -262,7 +262,7 @@ class PartialFactorEstimator(TransformerMixin, SummaryMixin):
     def _most_sweeps(self, training: Training) -> int:
         """How far the chains may go on past their first run."""
         automatic = self.num_samples == self.thinning == "auto"
-        return affordable_sweeps(*training.predictors.shape) if automatic else 0
+        return affordable_sweeps(*training.predictors.shape, self.sparse) if automatic else 0
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.

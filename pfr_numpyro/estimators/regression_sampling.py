@@ -23,39 +23,16 @@ from pfr_numpyro.run.watch import Watch
 LEAST_GROWTH, MOST_GROWTH, MARGIN = 1.3, 2.0, 1.15
 # A chain gives up after this many multiply-adds of Gram matrices, within these bounds on its sweeps.
 FEWEST_SWEEPS, MOST_SWEEPS, MOST_WORK = 1000, 25_000, 2e11
+# A sweep takes at least the time of this many for each cell of X.
+CELL_WORK, SPARSE_CELL_WORK = 50, 250
 # Past these, the draws are thinned evenly.
 MOST_DRAWS, MOST_BYTES = 2500, 2**29
 
 
-def affordable_sweeps(n: int, p: int) -> int:
+def affordable_sweeps(n: int, p: int, sparse: bool = False) -> int:
     """It depends on the shape alone, so fits are repeatable."""
-    return int(np.clip(MOST_WORK // max(n * p * max(min(n, p), 50), 1), FEWEST_SWEEPS, MOST_SWEEPS))
-
-
-def _bytes_each(job: Job, part: str) -> float:
-    """What one of the "draws" or "snapshots" takes, in all chains together."""
-    kept = [like for key, like in job.kept.items() if key[0] == part]
-    return sum(size_in_bytes(like) / max(like.shape[1], 1) for like in kept)
-
-
-def _most_draws(job: Job) -> int:
-    return min(MOST_DRAWS, max(int(MOST_BYTES / _bytes_each(job, "draws")), 2 * job.schedule.num_samples))
-
-
-def largest_footprint(job: Job, most_sweeps: int) -> Footprint:
-    """That of ``sample_regression`` under checkpoints, if the chains never converge."""
-    first, states = job.schedule.num_samples, size_in_bytes(jax.tree.map(np.asarray, job.states))
-    if most_sweeps <= first:
-        return Footprint(size_in_bytes(job.kept), size_in_bytes(job.kept) + states, 0)
-    held = min(_most_draws(job), most_sweeps)
-    draws = held * _bytes_each(job, "draws")
-    snapshots = (job.schedule.num_snapshots + 1) * _bytes_each(job, "snapshots")
-    # Every run keeps its files, and so do the draws that each halving discards.
-    runs = 1 + math.ceil(math.log(most_sweeps / first, LEAST_GROWTH))
-    halvings = math.ceil(math.log2(most_sweeps / held))
-    files = (1 + halvings / 2) * draws + runs * (snapshots + states)
-    # Joining copies both runs, and then chooses among their snapshots.
-    return Footprint(draws + snapshots, files, 2 * draws + 4 * snapshots)
+    work = n * p * max(min(n, p), SPARSE_CELL_WORK if sparse else CELL_WORK)
+    return int(np.clip(MOST_WORK // max(work, 1), FEWEST_SWEEPS, MOST_SWEEPS))
 
 
 def sample_regression(

@@ -42,6 +42,16 @@ def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:
     return np.where(unseen, np.nan, X * np.sqrt(weights)) if unseen.any() or (weights != 1).any() else X
 
 
+def leading_basis(
+    deviations: Float[np.ndarray, "n p"], known_scores: Float[np.ndarray, "n r"] | None
+) -> Float[np.ndarray, "n _"]:
+    """Orthonormal scores: any that are known, and then the principal components of what those leave."""
+    known = np.zeros((len(deviations), 0)) if known_scores is None else known_scores
+    leading = np.linalg.qr(centered(known))[0]
+    remainder = deviations - leading @ (leading.T @ deviations) if leading.size else deviations
+    return np.hstack([leading, principal_scores(remainder)[0]])
+
+
 def start_factors(
     data: FactorData,
     capacity: int,
@@ -53,9 +63,7 @@ def start_factors(
     X = with_gaps(data)
     (n, p), deviations = X.shape, centered(X)
     x_mean = np.nansum(X - deviations, axis=0) / np.maximum((~np.isnan(X)).sum(axis=0), 1)
-    leading = np.linalg.qr(centered(np.zeros((n, 0)) if known_scores is None else known_scores))[0]
-    remainder = deviations - leading @ (leading.T @ deviations) if leading.size else deviations
-    vectors = np.hstack([leading, principal_scores(remainder)[0]])[:, : int(data.n_factors)]
+    vectors = leading_basis(deviations, known_scores)[:, : int(data.n_factors)]
     basis = np.pad(vectors, ((0, 0), (0, capacity - vectors.shape[1])))
     loadings, psi = basis.T @ deviations / np.sqrt(n), residual_scale(deviations, vectors)
     loading_scale = np.maximum(np.sqrt((loadings**2).sum(axis=1) / max(p, 1)), 1e-3)

@@ -16,6 +16,7 @@ from pfr_numpyro.regression import coefficients, groups, rows, wrong_responses
 from pfr_numpyro.regression import factors as x_updates
 from pfr_numpyro.regression.collapsed import WeightedDesign
 from pfr_numpyro.regression.factors import FactorData, FactorState, variances
+from pfr_numpyro.regression.interweaving import interweave
 from pfr_numpyro.regression.padding import padded_size
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.start import start_factors, start_response
@@ -23,7 +24,7 @@ from pfr_numpyro.regression.state import Data, ResponseState, State, integrate_s
 from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral import rank
 
-MOST_FACTORS = 12
+MOST_FACTORS, LEADING_FACTORS = 12, 6
 UPDATES_A_FILL = 2
 SHORT_RUN, LONG_RUN = (200, 200), (500, 500)
 
@@ -48,8 +49,12 @@ class RegressionSampler(Specification):
 
     @staticmethod
     def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
-        """More predict no better, since the ridges do their work, and they mix far worse."""
-        return min(rank.choose_n_factors(X), MOST_FACTORS)
+        """A table that shows many factors has a continuum of them, and gets the leading few.
+
+        More predict no better, since the ridges do their work, and weak ones of like strength mix slowly.
+        """
+        count = rank.choose_n_factors(X)
+        return count if count <= MOST_FACTORS else LEADING_FACTORS
 
     @staticmethod
     def capacity(n_factors: int, n: int, p: int) -> int:
@@ -156,7 +161,10 @@ class RegressionSampler(Specification):
         response = coefficients.undo_if_singular(response, state.response)
         local = [term.update_local_scales(stream, u, state.factors) for term, u in self.each_term(response)]
         theta = jnp.where(state.factors.in_use(data.factors), response.theta.coefficients, 0)
-        return state._replace(response=response.with_each("local_scale", local).with_effects(theta=theta))
+        state = state._replace(response=response.with_each("local_scale", local).with_effects(theta=theta))
+        if self.likelihood.kind == "binary":
+            return state._replace(response=interweave(self, stream, state, data))
+        return state
 
     def alternate_with_groups(self, stream: Stream, state: State, data: Data, clock: Clock) -> State:
         """``update_response`` with the group effects as an offset, and then those given the rest."""

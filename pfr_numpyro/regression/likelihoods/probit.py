@@ -17,7 +17,7 @@ from pfr_numpyro.regression.prior import RegressionPrior
 
 MIN_NOISE = 0.3
 MAX_LOCATION_SCALE = 5.0
-ELLIPSES = 32
+ELLIPSES, ROW_SCANS = 32, 8
 
 
 class Probit(Likelihood):
@@ -75,14 +75,20 @@ class Probit(Likelihood):
     ) -> tuple[Float[Array, " row"], Factorization]:
         """Targets N(offset, M + α's part) within the classes' orthant: along ellipses, then row by row."""
         design, n = system.design, len(y)
-        (precision, to_alpha), uniforms = factorization.precision(design.covariates), stream.uniform(n)
+        (precision, to_alpha), uniforms = (
+            factorization.precision(design.covariates),
+            stream.uniform(ROW_SCANS * n),
+        )
 
-        def update(row: Array, latent: Array) -> Array:
+        def update(step: Array, latent: Array) -> Array:
+            row = step % n
             variance = 1 / precision[row, row]
             mean = latent[row] - variance * precision[row] @ (latent - design.offset)
-            return latent.at[row].set(signed_normal(uniforms[row], mean, jnp.sqrt(variance), y[row]))
+            return latent.at[row].set(signed_normal(uniforms[step], mean, jnp.sqrt(variance), y[row]))
 
-        latent = lax.fori_loop(0, n, update, move_along_ellipses(stream, system, factorization.root, y))
+        latent = lax.fori_loop(
+            0, len(uniforms), update, move_along_ellipses(stream, system, factorization.root, y)
+        )
         return latent, factorization._replace(covariate_whitened=to_alpha @ (latent - design.offset))
 
 

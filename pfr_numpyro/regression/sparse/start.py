@@ -4,14 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
 from pfr_numpyro.regression.factors import FactorData, FactorState
 from pfr_numpyro.regression.sparse import prior
 from pfr_numpyro.regression.sparse.memberships import Clustering
-from pfr_numpyro.regression.start import start_factors, with_gaps
+from pfr_numpyro.regression.start import leading_basis, start_factors, with_gaps
 from pfr_numpyro.spectral import rank
 from pfr_numpyro.spectral.factor_analysis import clear_scores, varimax
 from pfr_numpyro.spectral.screening import normal_scores, unit_columns
@@ -24,6 +24,9 @@ WIDE = 20
 WEAK_PRECISION = 30
 # Among more factors than this, single chance links would join nearly all of them.
 FEW_FACTORS = 20
+# The automatic number counts a cluster of more factors than the first of these as the second.
+LARGE_CLUSTER, KEPT_OF_LARGE = 8, 6
+CENSUS_SEED = 0xCE2505
 
 
 class NormalizedX(NamedTuple):
@@ -33,26 +36,75 @@ class NormalizedX(NamedTuple):
     unit: Float[np.ndarray, "n p"]
     ranked: Float[np.ndarray, "n p"]
 
+    @classmethod
+    def of(cls, X: Float[np.ndarray, "n p"], rng: np.random.Generator) -> "NormalizedX":
+        deviations = rank.centered(X)
+        return cls(deviations, unit_columns(deviations), unit_columns(normal_scores(deviations, rng)))
+
+
+class Census(NamedTuple):
+    """X's significant factors' scores, and how many factors the prior would allow for all of them."""
+
+    scores: Float[np.ndarray, "n r"]
+    allowed: int
+
+    @classmethod
+    def of(cls, X: Float[np.ndarray, "n p"]) -> "Census":
+        """This prior switches surplus factors off, so it gets more, in steps that programs can share.
+
+        It can also describe a factor on a few columns of many, which the singular values do not show. Two
+        groups that must share a factor are selected together, and significant factors suggest that weak ones
+        remain. Those can be found only in a table that is not much wider than it is long.
+        """
+        most = rank.most_automatic_factors(*X.shape)
+        scores = clear_scores(X, most)
+        significant = max(rank.choose_n_factors(X) - rank.SPARE_FACTORS, scores.shape[1])
+        weak = min(significant, MOST_WEAK_FACTORS) if X.shape[1] <= WIDE * len(X) else 0
+        return cls(scores, min(_in_steps(significant + weak + FACTOR_STEP), most))
+
+    def trimmed(self, X: Float[np.ndarray, "n p"]) -> Float[np.ndarray, "n _"] | None:
+        """The scores of a few factors for each cluster, strongest first, unless no cluster is large.
+
+        It takes factors to keep independent groups apart. Many within one group only refine its correlations,
+        and have countless arrangements, between which chains do not pass.
+        """
+        if self.allowed <= LARGE_CLUSTER:
+            return None
+        rng = np.random.default_rng(CENSUS_SEED)
+        columns = NormalizedX.of(X, rng)
+        basis = leading_basis(columns.deviations, self.scores)[:, : self.allowed]
+        correlations = _varimax_scores(basis.T, columns.unit, rng) @ columns.unit
+        clusters, members = _find_clusters(correlations, columns.ranked, self.scores.shape[1])
+        marked = _markers(correlations, len(X)).any(axis=0)
+        sizes = np.bincount(clusters)
+        if sizes.max() <= LARGE_CLUSTER:
+            return None
+        parts = []
+        for cluster in np.flatnonzero(np.bincount(members[marked]) >= prior.LEAST_MEMBERS):
+            count = KEPT_OF_LARGE if sizes[cluster] > LARGE_CLUSTER else sizes[cluster]
+            vectors, singular = rank.principal_scores(columns.unit[:, marked & (members == cluster)])
+            parts.append((vectors * singular)[:, :count])
+        scores = np.hstack([np.zeros((len(X), 0)), *parts])
+        return scores[:, np.argsort(-np.linalg.norm(scores, axis=0))]
+
+
+def _in_steps(count: int) -> int:
+    return math.ceil(count / FACTOR_STEP) * FACTOR_STEP
+
 
 def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
-    """This prior switches surplus factors off, so it gets more, in steps that programs can share.
-
-    It can also describe a factor on a few columns of many, which the singular values do not show. Two groups
-    that must share a factor are selected together, and significant factors suggest that weak ones remain.
-    Those can be found only in a table that is not much wider than it is long.
-    """
-    most = rank.most_automatic_factors(*X.shape)
-    significant = max(rank.choose_n_factors(X) - rank.SPARE_FACTORS, clear_scores(X, most).shape[1])
-    weak = min(significant, MOST_WEAK_FACTORS) if X.shape[1] <= WIDE * len(X) else 0
-    return min((1 + math.ceil((significant + weak) / FACTOR_STEP)) * FACTOR_STEP, most)
+    trimmed = (census := Census.of(X)).trimmed(X)
+    if trimmed is None:
+        return census.allowed
+    return min(max(trimmed.shape[1], KEPT_OF_LARGE), census.allowed)
 
 
 def clustered_starts(data: FactorData, count: int, rng: np.random.Generator) -> list[FactorState]:
     """The dense starts, rotated towards the zeros that the prior favours."""
     k, X = int(data.n_factors), with_gaps(data)
-    significant, deviations = clear_scores(X, k), rank.centered(X)
-    starts = start_factors(data, k, count, rng, significant)
-    columns = NormalizedX(deviations, unit_columns(deviations), unit_columns(normal_scores(deviations, rng)))
+    trimmed = census.trimmed(X) if k < (census := Census.of(X)).allowed else None
+    significant = (census.scores if trimmed is None else trimmed)[:, :k]
+    starts, columns = start_factors(data, k, count, rng, significant), NormalizedX.of(X, rng)
     row_sd = np.where(np.asarray(data.weights) > 0, data.weights, 1) ** -0.5
     starts = [dense._replace(scores=dense.scores / row_sd) for dense in starts]
     starts = [_clustered_start(dense, columns, significant.shape[1], rng) for dense in starts]
@@ -76,22 +128,30 @@ def _varimax_scores(
     return varimax(basis @ unit) @ basis
 
 
+def _least_square(n: int, count: int) -> float:
+    """A squared correlation that chance seldom gives to any of ``count``."""
+    return -math.expm1(-prior.significance_threshold(count) / (n - 1))
+
+
+def _markers(correlations: Float[np.ndarray, "k p"], n: int) -> Bool[np.ndarray, "k p"]:
+    """A factor's markers are the predictors that correlate significantly with it, and with no other more."""
+    squares = correlations**2
+    return (np.arange(len(squares))[:, None] == squares.argmax(0)) & (
+        squares > _least_square(n, squares.size)
+    )
+
+
 def _find_clusters(
     correlations: Float[np.ndarray, "k p"], ranked: Float[np.ndarray, "n p"], n_significant: int
 ) -> tuple[Int[np.ndarray, " k"], Int[np.ndarray, " p"]]:
     """The clusters of the factors and of the predictors, from their correlations with each other.
 
-    A factor's markers are the predictors that correlate significantly with it, and with no other more. A
-    principal component takes in its chance correlations with unrelated predictors, so the sum of its markers
-    stands in for it. Two factors are linked if that sum is related to two markers of the other. One is enough
-    between a few weakly measured factors, which chains part more easily than they join.
+    A principal component takes in its chance correlations with unrelated predictors, so the sum of its
+    markers stands in for it. Two factors are linked if that sum is related to two markers of the other. One
+    is enough between a few weakly measured factors, which chains part more easily than they join.
     """
     (k, p), n, squares = correlations.shape, len(ranked), correlations**2
-    least_marker, least_related = (
-        -np.expm1(-prior.significance_threshold(count) / (n - 1)) for count in (k * p, p)
-    )
-    nearest = squares.argmax(0)
-    markers = (np.arange(k)[:, None] == nearest) & (squares > least_marker)
+    least_related, nearest, markers = _least_square(n, p), squares.argmax(0), _markers(correlations, n)
     marker_sums = unit_columns(ranked @ (markers * correlations).T)
     related = (marker_sums.T @ ranked) ** 2 > least_related
     weak = (markers * squares / np.maximum(1 - squares, 1e-9)).sum(1) < WEAK_PRECISION
