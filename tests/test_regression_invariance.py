@@ -1,5 +1,7 @@
 """The dense sweeps leave the joint distribution of the NumPyro model unchanged, and planted faults do not."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from scipy import ndimage
 
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.stream import with_stream
-from pfr_numpyro.regression import coefficients, factors, rows, wrong_responses
+from pfr_numpyro.regression import coefficients, factors, interweaving, rows, wrong_responses
 from pfr_numpyro.regression.collapsed import Residual
 from pfr_numpyro.regression.paper import PaperSampler
 from pfr_numpyro.regression.terms import derivative, horseshoe
@@ -177,6 +179,35 @@ def test_the_smoothings_step_is_exact_on_its_own():
     # The prior is nearly flat in the scale's logarithm, so it takes many problems to see it.
     invariance.drift(problems=200_000).assert_exact()
     invariance.drift("fault", problems=200_000).assert_caught("derivative_scale")
+
+
+def test_the_probits_interweaving_is_exact_on_its_own():
+    """Within a whole sweep, the collapsed moves would mend most of a fault in it."""
+    problem = Problem(kind="binary", k=1, floor=0.3, robust=True, n_groups=2)
+
+    def step(key, state, data):
+        moved = with_stream(partial(interweaving.interweave, problem.sampler(problem.k)), key, state, data)
+        return problem.unless_extreme(state._replace(response=moved), state, data)
+
+    def statistics(state, data):
+        found = problem.statistics(state, data)
+        moved = ("direct", "theta", "ridge", "group", "latent", "y_residuals", "beta")
+        return {name: found[name] for name in found if name.startswith(moved)}
+
+    def ignores_picks(on, ratio, *arguments):
+        return jnp.where(on, 1, ratio(*arguments))
+
+    def ignores_y(on, stretch, stream, log_likelihood, *arguments):
+        return stretch(stream, lambda fitted: jnp.where(on, 0, log_likelihood(fitted)), *arguments)
+
+    faults = {
+        "picks": wrap(interweaving, "pick_ratio", ignores_picks),
+        "y": wrap(interweaving, "stretch_parts", ignores_y),
+    }
+    invariance = Invariance(problem.simulate, step, statistics, faults)
+    invariance.drift().assert_exact()
+    for fault in faults:
+        invariance.drift(fault, problems=20_000).assert_caught()
 
 
 def test_the_published_priors_psi_step_is_exact_on_its_own():

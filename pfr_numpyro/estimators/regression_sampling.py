@@ -35,6 +35,32 @@ def affordable_sweeps(n: int, p: int, sparse: bool = False) -> int:
     return int(np.clip(MOST_WORK // max(work, 1), FEWEST_SWEEPS, MOST_SWEEPS))
 
 
+def _bytes_each(job: Job, part: str) -> float:
+    """What one of the "draws" or "snapshots" takes, in all chains together."""
+    kept = [like for key, like in job.kept.items() if key[0] == part]
+    return sum(size_in_bytes(like) / max(like.shape[1], 1) for like in kept)
+
+
+def _most_draws(job: Job) -> int:
+    return min(MOST_DRAWS, max(int(MOST_BYTES / _bytes_each(job, "draws")), 2 * job.schedule.num_samples))
+
+
+def largest_footprint(job: Job, most_sweeps: int) -> Footprint:
+    """That of ``sample_regression`` under checkpoints, if the chains never converge."""
+    first, states = job.schedule.num_samples, size_in_bytes(jax.tree.map(np.asarray, job.states))
+    if most_sweeps <= first:
+        return Footprint(size_in_bytes(job.kept), size_in_bytes(job.kept) + states, 0)
+    held = min(_most_draws(job), most_sweeps)
+    draws = held * _bytes_each(job, "draws")
+    snapshots = (job.schedule.num_snapshots + 1) * _bytes_each(job, "snapshots")
+    # Every run keeps its files, and so do the draws that each halving discards.
+    runs = 1 + math.ceil(math.log(most_sweeps / first, LEAST_GROWTH))
+    halvings = math.ceil(math.log2(most_sweeps / held))
+    files = (1 + halvings / 2) * draws + runs * (snapshots + states)
+    # Joining copies both runs, and then chooses among their snapshots.
+    return Footprint(draws + snapshots, files, 2 * draws + 4 * snapshots)
+
+
 def sample_regression(
     job: Job, noise_sites: Sequence[str], seed: np.random.SeedSequence, most_sweeps: int, watch: Watch
 ) -> tuple[Attempt[Run], Bool[np.ndarray, " feature"]]:

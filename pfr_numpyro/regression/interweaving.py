@@ -88,6 +88,11 @@ def read_parts(spec: Specification, response: ResponseState, sources: list[Array
     )
 
 
+def pick_ratio(chance: Float[Array, ""], growth: Float[Array, ""]) -> Float[Array, ""]:
+    """A coefficient's chance of being picked once its size has grown, over its ``chance`` now."""
+    return growth / (1 + (growth - 1) * chance)
+
+
 def stretch_parts(
     stream: Stream, log_likelihood: Callable[[Array], Array], fits: Float[Array, "term n"], parts: Parts
 ) -> tuple[Float[Array, " part"], Float[Array, " n"]]:
@@ -110,9 +115,8 @@ def stretch_parts(
         log_priors = log_scale_density(
             jnp.log(parts.scales[part] * multiples[part]) + jnp.array([0, step]), prior
         )
-        # A coefficient's chance of being picked again, over that of being picked now.
         growth = factor**SIZE_POWER
-        picks = jnp.where(is_term, 1, growth / (1 + (growth - 1) * sizes[single] / totals[-1]))
+        picks = jnp.where(is_term, 1, pick_ratio(sizes[single] / totals[-1], growth))
         log_ratio = new - old + log_priors[1] - log_priors[0] + jnp.log(picks)
         accept = parts.movable[part] & (jnp.log(height) < log_ratio)
         multiples = multiples.at[part].mul(jnp.where(accept, factor, 1))
