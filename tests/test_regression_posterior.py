@@ -61,8 +61,17 @@ def test_mixture_quantiles_invert_the_distribution_function(seed):
     mixture = NormalMixture(
         unit * spread * rng.standard_cauchy((8, 40)), unit * rng.lognormal(0, np.minimum(spread, 1), (8, 40))
     )
-    reached = stats.norm.cdf(mixture.quantile(level)[:, None], *mixture).mean(1)
+    reached = stats.norm.cdf(mixture.quantiles([level]), *mixture).mean(1)
     np.testing.assert_allclose(reached, level, atol=1e-3 * min(level, 1 - level))
+
+
+@pytest.mark.parametrize("level", [1e-12, 1e-5, 0.05, 0.5, 0.95, 1 - 1e-9])
+def test_quantiles_of_nearly_normal_mixtures_keep_their_tolerance_far_into_the_tails(level):
+    rng = np.random.default_rng(0)
+    mixture = NormalMixture(1e6 + 0.3 * rng.normal(size=(20, 500)), rng.lognormal(0, 0.05, (20, 500)))
+    tail = stats.norm.cdf if level < 0.5 else stats.norm.sf
+    reached = tail(mixture.quantiles([level]), *mixture).mean(1)
+    np.testing.assert_allclose(reached, min(level, 1 - level), rtol=1e-3)
 
 
 @quick

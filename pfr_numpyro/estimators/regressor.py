@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -147,11 +148,7 @@ class PartialFactorRegressor(RegressorMixin, PartialFactorEstimator):
 
     def predict_interval(self, X: Any, prob: float = 0.9) -> Float[np.ndarray, "n *response 2"]:
         """Central intervals that hold each new y with probability ``prob``."""
-        tails = interval_tails(prob)
-
-        def ends(mixture: NormalMixture) -> Float[np.ndarray, "row 2"]:
-            return np.column_stack([mixture.quantile(tail) for tail in tails])
-
+        ends = partial(NormalMixture.quantiles, levels=interval_tails(prob))
         return _side_by_side(self._predictives(X), lambda part: part.apply(ends))
 
     def predict_draws(
