@@ -27,14 +27,14 @@ SIZE_POWER = 1.5
 class Parts(NamedTuple):
     """What can be stretched: each term with its global scale, and then single coefficients with their own.
 
-    ``term`` is the term that each belongs to, and ``columns`` has the coefficients' columns as its rows.
+    ``term`` is the term that each belongs to. ``columns`` and ``values`` are the single coefficients'.
     """
 
     scales: Float[Array, " part"]
     prior: ScalePrior
     movable: Bool[Array, " part"]
     term: Array
-    columns: Float[Array, "single n"]
+    columns: Float[Array, "n single"]
     values: Float[Array, " single"]
 
 
@@ -83,7 +83,7 @@ def read_parts(spec: Specification, response: ResponseState, sources: list[Array
         ),
         by_part(free),
         by_part([*range(len(terms)), 0, 1]),
-        jnp.hstack(sources[:2]).T,
+        jnp.hstack(sources[:2]),
         jnp.concatenate([each.coefficients for each in firsts]),
     )
 
@@ -107,7 +107,7 @@ def stretch_parts(
         single = jnp.minimum((totals < place * totals[-1]).sum(), len(sizes) - 1)
         part = jnp.where(is_term, (place * count).astype(single.dtype), count + single)
         term, factor = parts.term[part], jnp.exp(step)
-        own = multiples[term] * multiples[part] * parts.values[single] * parts.columns[single]
+        own = multiples[term] * multiples[part] * parts.values[single] * parts.columns[:, single]
         new_fits = fits.at[term].add((factor - 1) * jnp.where(is_term, fits[term], own))
         new = log_likelihood(new_fits.sum(0))
 
