@@ -28,7 +28,7 @@ def measure(seed, lone=0, **design):
     truth = datasets.make_grouped_regression(random_state=seed, **design)
     X = np.hstack([truth.X, np.random.default_rng([seed, 1]).normal(size=(len(truth.X), lone))])
     relevant = np.pad(truth.relevant, (0, lone))
-    model = PartialFactorRegressor(sparse=True, thinning=1, random_state=seed).fit(X, truth.y)
+    model = PartialFactorRegressor(sparse=True, num_samples=500, random_state=seed).fit(X, truth.y)
     # Predictors are counted one by one here, even where near-copies were selected as a group.
     correct = relevant[model.select(fdr=0.1).index]
     wrong = np.mean((model.inclusion_probability_ > 0.5) != relevant)

@@ -5,11 +5,12 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import zscore
 from sklearn.datasets import load_breast_cancer, load_diabetes
 
 from pfr_numpyro import ConvergenceWarning, PartialFactorClassifier, PartialFactorRegressor, datasets, load
 from pfr_numpyro.estimators import regression_sampling
-from pfr_numpyro.regression.sparse import selection
+from pfr_numpyro.regression.sparse import selection, start
 from tests.regression_support import problem, short_fit
 
 RUN = {"sparse": True, "num_warmup": 200, "num_samples": 300}
@@ -167,6 +168,19 @@ def test_an_exact_function_of_two_columns_is_found(groups, dtype, floor):
     fit = short_fit(X, y, dtype=dtype, **RUN)
     assert set(fit.select().index) == {"x2", "x21"}
     assert fit.idata_["posterior"]["sigma"].max() < 1.3 * floor * y.std()
+
+
+def test_a_continuum_of_factors_counts_as_a_few_and_leaves_an_independent_group_its_own():
+    rng = np.random.default_rng(0)
+    smooth = rng.normal(size=(100, 150)).cumsum(axis=1)
+    group = 2 * rng.normal(size=(100, 1)) + rng.normal(size=(100, 6))
+    X = zscore(np.hstack([smooth, group]))
+    census = start.Census.of(X)
+    scores = census.trimmed(X)
+    assert census.allowed > 16 and start.choose_n_factors(X) == scores.shape[1] == start.KEPT_OF_LARGE + 1
+    assert np.abs(np.corrcoef(group.sum(axis=1), scores.T)[0, 1:]).max() > 0.99
+    separate = zscore(datasets.make_grouped_regression(n_groups=20, random_state=0).X)
+    assert start.Census.of(separate).trimmed(separate) is None and start.choose_n_factors(separate) > 20
 
 
 def test_stating_more_direct_effects_includes_more(groups, model):
