@@ -10,7 +10,6 @@ from scipy import signal, special, stats
 from pfr_numpyro.core.factor_model import FactorModel, MaskedRows
 from pfr_numpyro.regression.factor_model import mean_loadings
 from pfr_numpyro.regression.mixture import NormalMixture
-from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.run.diagnostics import _normal_scores, describe, mixing
 from pfr_numpyro.spectral.rank import SPARE_FACTORS, choose_n_factors
 
@@ -118,10 +117,3 @@ def test_the_number_of_factors_is_found_under_unequal_noise(n, p, k):
     rng = np.random.default_rng(k)
     X = rng.normal(size=(n, k)) @ rng.normal(size=(k, p)) + rng.normal(size=(n, p)) * rng.uniform(0.2, 2, p)
     assert choose_n_factors(X / X.std(0)) == k + SPARE_FACTORS
-
-
-@pytest.mark.parametrize(("k", "taken"), [(3, 5), (10, 12), (20, 6)])
-def test_the_default_prior_takes_all_of_a_few_factors_and_the_leading_ones_of_many(k, taken):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(150, k)) @ rng.normal(size=(k, 200)) + rng.normal(size=(150, 200))
-    assert RegressionSampler.choose_n_factors(X / X.std(0)) == taken

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pfr_numpyro import RegressionPrior
+from pfr_numpyro import PartialFactorRegressor, RegressionPrior
 from pfr_numpyro.core.random import try_bounded_gamma
 from pfr_numpyro.core.sampler import Clock
 from pfr_numpyro.core.scales import ScalePrior
@@ -22,6 +22,7 @@ from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Effects, integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.horseshoe import relocate_scales
+from pfr_numpyro.regression.terms.ridge import Ridge
 from pfr_numpyro.run.runner import numerics
 
 seeds = given(st.integers(0, 2**32 - 1))
@@ -156,6 +157,30 @@ def test_a_scale_on_its_bound_keeps_a_usable_factorization():
     )
     _, _, factorization, _ = with_stream(collapsed.update_global_scales, jax.random.key(0), *arguments)
     np.testing.assert_allclose(factorization.root, np.eye(3))
+
+
+@pytest.mark.parametrize(("n", "p"), [(6, 9), (61, 1200)])
+def test_a_gram_matrix_is_the_product_of_the_scaled_columns(n, p):
+    rng = np.random.default_rng(0)
+    columns, sd = rng.normal(size=(n, p)), rng.lognormal(size=p)
+    for given_sd in (sd, jnp.asarray(sd)):
+        found = Ridge(p, 1.0).gram(columns, given_sd)
+        np.testing.assert_allclose(found, (columns * sd) @ (columns * sd).T, atol=1e-8)
+
+
+def test_the_ridges_of_a_fill_need_only_the_columns_with_gaps():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20, 40)) * rng.lognormal(size=40)
+    X[[1, 5, 5], [0, 0, 39]] = np.nan
+    job = PartialFactorRegressor(2, robust=False, num_chains=1)._prepare(X, rng.normal(size=20)).job
+    (data, _), state = job.data, job.states[0]
+    filled = np.where(data.factors.gaps, rng.normal(size=data.factors.X.shape), data.factors.X)
+    state = state._replace(factors=state.factors._replace(filled_X=filled))
+    grams = coefficients.with_filled_grams(job.sampler.inner, state, data).response.grams
+    assert set(data.response.complete_grams) == set(grams) == {2, 3}
+    for index, gram in grams.items():
+        scaled = filled * state.response.terms[index].local_scale
+        np.testing.assert_allclose(gram, scaled @ scaled.T, atol=1e-10)
 
 
 def test_relocation_returns_the_covariance_of_its_new_scales():

@@ -45,7 +45,7 @@ from pfr_numpyro.estimators.regression_training import Training, prepare_trainin
 from pfr_numpyro.estimators.regression_tree import factor_groups, guard_group, posterior_groups, read_guard
 from pfr_numpyro.estimators.selection_tree import found_factors, selection_group
 from pfr_numpyro.estimators.steps import read_steps
-from pfr_numpyro.regression.coefficients import with_fixed_grams
+from pfr_numpyro.regression.coefficients import with_complete_grams, with_fixed_grams
 from pfr_numpyro.regression.factor_model import STORED, from_stored
 from pfr_numpyro.regression.groups import collapsing_pays
 from pfr_numpyro.regression.likelihoods import Likelihood, ResponseKind, likelihoods_for
@@ -236,7 +236,8 @@ class PartialFactorEstimator(TransformerMixin, SummaryMixin):
             data = data._replace(response=data.response._replace(features=dict(features)))
         states = sampler.start(data, self.num_chains, np.random.default_rng(seed.spawn(1)[0]))
         data, states = pad_data(data, size), [pad_state(state, size) for state in states]
-        data = with_fixed_grams(sampler, data, [term.local_scale for term in states[0].response.terms])
+        local_scales = [term.local_scale for term in states[0].response.terms]
+        data = with_complete_grams(sampler, with_fixed_grams(sampler, data, local_scales), local_scales)
         parts: Any = sampler, data, states
         if count:
             parts = make_joint(

@@ -93,14 +93,22 @@ class RegressionAdapter:
         floor, offset = jnp.asarray(inputs["noise_floor"], float), jnp.broadcast_to(inputs["offset"], n)
         weights = inputs.get("weights", np.ones(n))
         groups = inputs["groups"].astype(int) if spec.n_groups else None
-        factors = X if gaps is None else jnp.where(gaps, 0, X), weights, gaps, floor, spec.n_factors, None
+        factors = (
+            X if gaps is None else jnp.where(gaps, 0, X),
+            weights,
+            gaps,
+            floor,
+            spec.n_factors,
+            None,
+            None,
+        )
         y = jnp.where(observed, spec.likelihood.encode(y), 0)
         response = y, weights * observed, inputs["design"], groups, offset
         errors = ErrorPrior._make([inputs["expected_error_rate"], inputs["suspicion"]])
         features = dict(zip(spec.kernel_places, inputs.get("kernel_features", ()), strict=True))
         data = Data(
             FactorData._make(factors),
-            ResponseData._make([*response, errors, {}, features, _spectrum(inputs)]),
+            ResponseData._make([*response, errors, {}, features, _spectrum(inputs), {}]),
         )
         if not is_traced(X):
             scales = [term.fixed_local_scale(block.statistics, data.response.spectrum) for term in spec.terms]

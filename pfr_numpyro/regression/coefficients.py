@@ -26,6 +26,7 @@ from pfr_numpyro.regression.collapsed import (
 from pfr_numpyro.regression.specification import Specification
 from pfr_numpyro.regression.state import Data, ResponseData, ResponseState, State
 from pfr_numpyro.regression.terms.base import TermState
+from pfr_numpyro.regression.terms.ridge import Ridge
 
 TARGET_ACCEPTANCE = 0.35
 
@@ -33,11 +34,7 @@ TARGET_ACCEPTANCE = 0.35
 def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any]) -> Data:
     """Compute once the Gram matrices that no sweep changes, of the terms whose local scales are given."""
     X, response = data.factors.X, data.response
-    tall = is_tall(
-        len(X),
-        X.shape[1] + spec.n_factors + response.covariates.shape[1] + spec.n_groups * spec.collapses_groups,
-    )
-    if tall and not response.features:
+    if _compresses(spec, data):
         return data
     # What each source's columns are, where no sweep changes them.
     fixed = {"predictors": X if data.factors.gaps is None else None}
@@ -50,11 +47,39 @@ def with_fixed_grams(spec: Specification, data: Data, local_scales: Sequence[Any
     return data._replace(response=response._replace(grams=grams))
 
 
+def with_complete_grams(spec: Specification, data: Data, local_scales: Sequence[Any]) -> Data:
+    """In NumPy: the part of each ridge's Gram matrix that no fill changes, if few columns have gaps."""
+    X, listed = data.factors.X, data.factors.gap_columns
+    if listed is None or _compresses(spec, data):
+        return data
+    complete = ~np.isin(np.arange(X.shape[1]), listed)
+    grams = {
+        index: term.cache(X, complete * local)
+        for index, (term, local) in enumerate(zip(spec.terms, local_scales, strict=True))
+        if isinstance(term, Ridge)
+    }
+    return data._replace(response=data.response._replace(complete_grams=grams))
+
+
+def _compresses(spec: Specification, data: Data) -> bool:
+    """Whether the sweep compresses the rows, and so can use no cache."""
+    (n, p), response = data.factors.X.shape, data.response
+    width = p + spec.n_factors + response.covariates.shape[1] + spec.n_groups * spec.collapses_groups
+    return is_tall(n, width) and not response.features
+
+
 def with_filled_grams(spec: Specification, state: State, data: Data) -> Data:
     """``with_fixed_grams`` for the present fill of X's gaps."""
     filled = data.factors._replace(X=state.factors.predictors(data.factors), gaps=None)
     local_scales = [term.local_scale for term in state.response.terms]
-    cached = with_fixed_grams(spec, data._replace(factors=filled), local_scales)
+    grams = dict(data.response.grams)
+    for index, complete in data.response.complete_grams.items():
+        columns, local = (
+            jnp.take(each, data.factors.gap_columns, axis=-1, mode="fill", fill_value=0)
+            for each in (filled.X, local_scales[index])
+        )
+        grams[index] = complete + spec.terms[index].cache(columns, local)
+    cached = with_fixed_grams(spec, Data(filled, data.response._replace(grams=grams)), local_scales)
     return data._replace(response=cached.response)
 
 

@@ -23,7 +23,8 @@ SHEARS = 3
 class FactorData(NamedTuple):
     """X has zeros in its ``gaps``, which is None if it has none. Only the first ``n_factors`` are in use.
 
-    If the gaps are few, ``gap_places`` has their flat indices, and then some that are out of range.
+    If the gaps are few, ``gap_places`` has their flat indices, and then some that are out of range. If few
+    columns have any, ``gap_columns`` lists those likewise.
     """
 
     X: Float[Array, "n p"]
@@ -32,6 +33,7 @@ class FactorData(NamedTuple):
     noise_floor: Float[Array, ""]
     n_factors: Int[Array, ""]
     gap_places: Int[Array, " place"] | None = None
+    gap_columns: Int[Array, " listed"] | None = None
 
     def gap_noise(self, stream: Stream) -> Float[Array, "n p"]:
         """Standard normals in the gaps at least."""

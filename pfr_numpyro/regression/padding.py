@@ -9,6 +9,8 @@ from pfr_numpyro.regression.state import Data, State
 FEWEST_ROWS, COARSE_UP_TO = 32, 320
 # Gaps in one cell of this many, or fewer, are listed, and other cells then take no random numbers.
 FEW_GAPS = 32
+# If one column of this many has gaps, or fewer do, the others' Gram matrices are computed once.
+FEW_COLUMNS = 8
 
 
 def padded_size(n: int) -> int:
@@ -37,6 +39,12 @@ def pad_data(data: Data, size: int) -> Data:
         room := factors.X.size // FEW_GAPS
     ):
         factors = factors._replace(gap_places=grow(places, room, fill=factors.X.size))
+    p = factors.X.shape[1]
+    if (
+        factors.gaps is not None
+        and (columns := np.flatnonzero(factors.gaps.any(axis=0))).size <= p // FEW_COLUMNS
+    ):
+        factors = factors._replace(gap_columns=grow(columns, p // FEW_COLUMNS, fill=p))
     return Data(
         factors,
         response._replace(

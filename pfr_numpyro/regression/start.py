@@ -28,11 +28,11 @@ def prepare_data(
     n, gaps = len(y), np.isnan(X)
     weights = np.ones(n) if weights is None else weights
     floor, count = np.float64(noise_floor), np.int32(n_factors)
-    factors = np.nan_to_num(X), weights, gaps if gaps.any() else None, floor, count, None
+    factors = np.nan_to_num(X), weights, gaps if gaps.any() else None, floor, count, None, None
     design = np.column_stack([np.ones(n), covariates])
     response = np.nan_to_num(y), weights * ~np.isnan(y), design, groups, np.zeros(n)
     error_prior = error_prior or ErrorPrior.even(n)
-    return Data(FactorData._make(factors), ResponseData._make([*response, error_prior, {}, {}, spectrum]))
+    return Data(FactorData._make(factors), ResponseData._make([*response, error_prior, {}, {}, spectrum, {}]))
 
 
 def with_gaps(data: FactorData) -> Float[np.ndarray, "n p"]:

@@ -23,7 +23,8 @@ from pfr_numpyro.spectral.spectrum import SpectrumScales
 class ResponseData(NamedTuple):
     """By their place among the terms, ``grams`` has the terms' caches, and ``features`` the kernels' columns.
 
-    ``groups`` numbers each row's group, if the groups have a random effect.
+    ``groups`` numbers each row's group, if the groups have a random effect. ``complete_grams`` has the
+    ridges' Gram matrices over the columns that are not among X's ``gap_columns``.
     """
 
     y: Float[Array, " n"]
@@ -35,6 +36,7 @@ class ResponseData(NamedTuple):
     grams: dict[int, Float[Array, "... n n"]]
     features: dict[int, Float[Array, "n basis"]] = {}  # noqa: RUF012
     spectrum: SpectrumScales | None = None
+    complete_grams: dict[int, Float[Array, "n n"]] = {}  # noqa: RUF012
 
 
 class Errors(NamedTuple):

@@ -24,7 +24,7 @@ from pfr_numpyro.regression.state import Data, ResponseState, State, integrate_s
 from pfr_numpyro.regression.terms.base import Sites
 from pfr_numpyro.spectral import rank
 
-MOST_FACTORS, LEADING_FACTORS = 12, 6
+MOST_FACTORS = 12
 UPDATES_A_FILL = 2
 SHORT_RUN, LONG_RUN = (200, 200), (500, 500)
 
@@ -49,12 +49,8 @@ class RegressionSampler(Specification):
 
     @staticmethod
     def choose_n_factors(X: Float[np.ndarray, "n p"]) -> int:
-        """A table that shows many factors has a continuum of them, and gets the leading few.
-
-        More predict no better, since the ridges do their work, and weak ones of like strength mix slowly.
-        """
-        count = rank.choose_n_factors(X)
-        return count if count <= MOST_FACTORS else LEADING_FACTORS
+        """More predict no better, since the ridges do their work, and they mix far worse."""
+        return min(rank.choose_n_factors(X), MOST_FACTORS)
 
     @staticmethod
     def capacity(n_factors: int, n: int, p: int) -> int:
