@@ -22,7 +22,6 @@ from pfr_numpyro.regression.start import prepare_data
 from pfr_numpyro.regression.state import Effects, integrate_scores
 from pfr_numpyro.regression.sweep import RegressionSampler
 from pfr_numpyro.regression.terms.horseshoe import relocate_scales
-from pfr_numpyro.regression.terms.ridge import Ridge
 from pfr_numpyro.run.runner import numerics
 
 seeds = given(st.integers(0, 2**32 - 1))
@@ -157,15 +156,6 @@ def test_a_scale_on_its_bound_keeps_a_usable_factorization():
     )
     _, _, factorization, _ = with_stream(collapsed.update_global_scales, jax.random.key(0), *arguments)
     np.testing.assert_allclose(factorization.root, np.eye(3))
-
-
-@pytest.mark.parametrize(("n", "p"), [(6, 9), (61, 1200)])
-def test_a_gram_matrix_is_the_product_of_the_scaled_columns(n, p):
-    rng = np.random.default_rng(0)
-    columns, sd = rng.normal(size=(n, p)), rng.lognormal(size=p)
-    for given_sd in (sd, jnp.asarray(sd)):
-        found = Ridge(p, 1.0).gram(columns, given_sd)
-        np.testing.assert_allclose(found, (columns * sd) @ (columns * sd).T, atol=1e-8)
 
 
 def test_the_ridges_of_a_fill_need_only_the_columns_with_gaps():

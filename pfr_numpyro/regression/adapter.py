@@ -93,15 +93,8 @@ class RegressionAdapter:
         floor, offset = jnp.asarray(inputs["noise_floor"], float), jnp.broadcast_to(inputs["offset"], n)
         weights = inputs.get("weights", np.ones(n))
         groups = inputs["groups"].astype(int) if spec.n_groups else None
-        factors = (
-            X if gaps is None else jnp.where(gaps, 0, X),
-            weights,
-            gaps,
-            floor,
-            spec.n_factors,
-            None,
-            None,
-        )
+        known = X if gaps is None else jnp.where(gaps, 0, X)
+        factors = known, weights, gaps, floor, spec.n_factors, None, None
         y = jnp.where(observed, spec.likelihood.encode(y), 0)
         response = y, weights * observed, inputs["design"], groups, offset
         errors = ErrorPrior._make([inputs["expected_error_rate"], inputs["suspicion"]])

@@ -28,6 +28,12 @@ def grow(array: Any, size: int, axes: tuple[int, ...] = (0,), fill: float = 0) -
     return np.pad(array, widths, constant_values=fill)
 
 
+def _listed(flags: Any, one_in: int) -> Any:
+    """The indices of few flags, padded with some out of range to a length that only the shape sets."""
+    places, room = np.flatnonzero(flags), len(flags) // one_in
+    return grow(places, room, fill=len(flags)) if len(places) <= room else None
+
+
 def pad_data(data: Data, size: int) -> Data:
     """Before any Gram matrix is cached. A kernel has a column for each row, so its columns grow too."""
     factors, response = data
@@ -35,16 +41,11 @@ def pad_data(data: Data, size: int) -> Data:
     factors = factors._replace(
         **{name: grow(getattr(factors, name), size) for name in ("X", "weights", "gaps")}
     )
-    if factors.gaps is not None and (places := np.flatnonzero(factors.gaps)).size <= (
-        room := factors.X.size // FEW_GAPS
-    ):
-        factors = factors._replace(gap_places=grow(places, room, fill=factors.X.size))
-    p = factors.X.shape[1]
-    if (
-        factors.gaps is not None
-        and (columns := np.flatnonzero(factors.gaps.any(axis=0))).size <= p // FEW_COLUMNS
-    ):
-        factors = factors._replace(gap_columns=grow(columns, p // FEW_COLUMNS, fill=p))
+    if factors.gaps is not None:
+        factors = factors._replace(
+            gap_places=_listed(factors.gaps.ravel(), FEW_GAPS),
+            gap_columns=_listed(factors.gaps.any(axis=0), FEW_COLUMNS),
+        )
     return Data(
         factors,
         response._replace(

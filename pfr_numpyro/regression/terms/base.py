@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from pfr_numpyro.kernel.blocks import Block
 
 
-LARGE_PRODUCT = 2**21
-
 type Sites = dict[str, Any]
 
 
@@ -102,14 +100,8 @@ class Term:
         return self.unit_sd(state.local_scale, factors)
 
     def gram(self, columns: Float[Array, "row size"], sd: Float[Array, " size"]) -> Float[Array, "row row"]:
-        half, variances = len(columns) // 2, sd**2
-        if half * columns.size < LARGE_PRODUCT:
-            return columns * variances @ columns.T
-        # XLA makes no use of symmetry, so one quarter is copied.
-        upper, lower = columns[:half], columns[half:]
-        top, corner = upper * variances @ columns.T, lower * variances @ lower.T
-        xp = top.__array_namespace__()
-        return xp.concat([top, xp.concat([top[:, half:].T, corner], axis=1)])
+        scaled = columns * sd
+        return scaled @ scaled.T
 
     def columns(self, rows: Float[Any, "*row column"], local_scale: Any) -> Float[Any, "*row size"]:
         """``transform``, for a term whose map also has constants that the state carries."""
