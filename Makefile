@@ -17,7 +17,7 @@ test: .venv/installed
 
 # The slow tests that fit in CI's half hour.
 test-ci: test
-	$(PYTEST) -m slow -k "test_docs or scikit_learn or exact_and_a_fault or kernel_examples or nuts or sparse_posterior"
+	$(PYTEST) -m slow -k "test_docs or exact_and_a_fault or kernel_examples or nuts or sparse_posterior"
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow

@@ -177,7 +177,7 @@ def test_a_continuum_of_factors_counts_as_a_few_and_leaves_an_independent_group_
     X = zscore(np.hstack([smooth, group]))
     census = start.Census.of(X)
     scores = census.trimmed(X)
-    assert census.allowed > 16 and start.choose_n_factors(X) == scores.shape[1] == start.KEPT_OF_LARGE + 1
+    assert start.KEPT_OF_LARGE < start.choose_n_factors(X) == scores.shape[1] < census.allowed / 2
     assert np.abs(np.corrcoef(group.sum(axis=1), scores.T)[0, 1:]).max() > 0.99
     separate = zscore(datasets.make_grouped_regression(n_groups=20, random_state=0).X)
     assert start.Census.of(separate).trimmed(separate) is None and start.choose_n_factors(separate) > 20

@@ -86,9 +86,9 @@ class Probit(Likelihood):
             mean = latent[row] - variance * precision[row] @ (latent - design.offset)
             return latent.at[row].set(signed_normal(uniforms[step], mean, jnp.sqrt(variance), y[row]))
 
-        latent = lax.fori_loop(
-            0, len(uniforms), update, move_along_ellipses(stream, system, factorization.root, y)
-        )
+        # On an accelerator each row is a launch of its own, so one scan has to do.
+        steps = lax.platform_dependent(cpu=lambda: len(uniforms), default=lambda: n)
+        latent = lax.fori_loop(0, steps, update, move_along_ellipses(stream, system, factorization.root, y))
         return latent, factorization._replace(covariate_whitened=to_alpha @ (latent - design.offset))
 
 
