@@ -32,7 +32,7 @@ def published_partial_factor(X, y):
 
 
 def horseshoe(X, y):
-    return partial_factor(X, y, n_factors=0, **SHORT)
+    return partial_factor(X, y, n_factors=0, robust=False, **SHORT)
 
 
 def pure_factor(X, y, prior):
