@@ -263,7 +263,8 @@ class PartialFactorEstimator(TransformerMixin, SummaryMixin):
     def _most_sweeps(self, training: Training) -> int:
         """How far the chains may go on past their first run."""
         automatic = self.num_samples == self.thinning == "auto"
-        return affordable_sweeps(*training.predictors.shape, self.sparse) if automatic else 0
+        n, p = training.predictors.shape
+        return affordable_sweeps(n, p, self.sparse) if automatic else 0
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Sample the posterior. NaN in X is modelled, and rows with NaN in y still inform the factors.

@@ -74,6 +74,7 @@ def with_filled_grams(spec: Specification, state: State, data: Data) -> Data:
     local_scales = [term.local_scale for term in state.response.terms]
     grams = dict(data.response.grams)
     for index, complete in data.response.complete_grams.items():
+        assert data.factors.gap_columns is not None
         columns, local = (
             jnp.take(each, data.factors.gap_columns, axis=-1, mode="fill", fill_value=0)
             for each in (filled.X, local_scales[index])
